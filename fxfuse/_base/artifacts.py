@@ -13,6 +13,7 @@ import os
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -172,6 +173,7 @@ class Tracer:
             V.set_fake_mode(self._mode),
             enable_python_dispatcher(),
             config.patch({**settings, **_SETTINGS}),
+            _with_sound_row_buffers(),
         ):
             compiled: Any = compile_fx.compile_fx_inner(module, inputs)
         # For a graph that only hands on its inputs, Inductor returns a plain function.
@@ -194,6 +196,25 @@ class Tracer:
                 compiled, symbolic_shapes.SYMPY_INTERP, {"L": dict(zip(names, given, strict=True))}
             )
         )
+
+
+def _with_sound_row_buffers() -> contextlib.AbstractContextManager[object]:
+    """A block in which a CPU kernel keeps a row in a buffer only if it takes one row at a time.
+
+    Before torch 2.14, all the rows of a tile overwrite each other there.
+    """
+    from torch._inductor.codegen.cpp import OuterLoopFusedSchedulerNode
+    from torch._inductor.virtualized import V
+
+    name = "check_outer_fusion_loop_level_attr"
+    can_fuse = getattr(OuterLoopFusedSchedulerNode, name)
+
+    def can_fuse_soundly(node: object, kernels: Sequence[Any], depth: int) -> bool:
+        is_tiled = any(loop.steps != 1 for loop in kernels[0].loop_nest.loops[:depth])
+        has_buffers = bool(V.local_buffer_context.local_buffers)
+        return not (is_tiled and has_buffers) and bool(can_fuse(node, kernels, depth))
+
+    return mock.patch.object(OuterLoopFusedSchedulerNode, name, can_fuse_soundly)
 
 
 def _with_all_symbols(module: GraphModule) -> list[tuple[int, int]]:
