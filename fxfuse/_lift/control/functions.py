@@ -25,9 +25,9 @@ from fxfuse._lanes.space import Space
 from fxfuse._lanes.terms import Term
 from fxfuse._lift.control import steps
 from fxfuse._lift.library import torch_polyfills
-from fxfuse._lift.state import branches, cells, frames, host, memory
+from fxfuse._lift.state import branches, cells, frames, host, memory, timeline
 from fxfuse._lift.state.nest import Mark, Nest
-from fxfuse._lift.state.values import Args, Value, View
+from fxfuse._lift.state.values import LaneChoice, Value, View
 from fxfuse._lower import custom
 from fxfuse._lower.plan import plan_for
 from fxfuse._ops import table as ops
@@ -251,7 +251,10 @@ def _backward(
 ) -> dict[int, Term]:
     """The gradient that the backward half returns for each argument that gets one."""
     mark, heap, expected = nest.mark(), nest.heap, nest.expected
-    given: Args = [memory.fresh(nest, x) for x in grads]
+    given = [memory.fresh(nest, x) for x in grads]
+    for view in given:
+        # Autograd may hand the same tensor to other ops, which would see a change of it.
+        view.buffer.frozen = True
     nest.open_states += 1
     try:
         with nest.with_grad(True), host.uncatchable():
@@ -274,4 +277,23 @@ def _backward(
     is_private = all(cells.is_made(nest, x.cell.owner) for x in heap.loads[mark.heap.loads :])
     if not is_private or heap.mark()._replace(loads=0) != mark.heap._replace(loads=0):
         raise Refusal(Reason.CALL, f"{kind.__name__}.backward has an effect, or reads an object")
+    names = {x.cell.name for x in heap.loads[mark.heap.loads :]}
+    own = timeline.id_set(heap, context)
+    for store in heap.stores:
+        if store.cell.name in names and not own.isdisjoint(timeline.id_set(heap, store.cell.owner)):
+            if not _stays(store.value):
+                raise Refusal(Reason.CALL, f"{kind.__name__}.backward reads ctx.{store.cell.name}")
     return found
+
+
+def _stays(value: Value) -> bool:
+    """Whether a value on `ctx` cannot change before backward, as a list or an array could."""
+    if isinstance(value, tuple | LaneChoice):
+        return all(map(_stays, value.options if type(value) is LaneChoice else value))
+    return all(
+        isinstance(x, View | torch.Tensor)
+        or host.is_constant(x)
+        or _is_fixed(x)
+        or (isinstance(x, tuple) and _stays(x))
+        for x in host.distinct(value)
+    )

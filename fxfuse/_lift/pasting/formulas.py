@@ -66,6 +66,8 @@ class Formulas:
         #: Each group of sizes that are equal has one that stands for the others.
         self._same: dict[Expr, Expr] = {}
         self.conditions: dict[str, None] = {}
+        #: The conditions under which a place such as `-k` counts from the end, and lies within.
+        self.signs: dict[str, None] = {}
 
     def _symbol(self, name: str, value: int) -> Expr:
         symbol = sympy.Symbol(name, integer=True)
@@ -144,7 +146,13 @@ class Formulas:
 
         def place(node: ast.expr) -> Expr:
             found = self.of(node)
-            return found + size if self._first(found) < 0 else found
+            if self._first(found) >= 0:
+                return found
+            if not found.is_Integer and self.value(found) is not None:
+                self.signs[f"{text(found)} < 0"] = None
+                if (room := self.value(found + size)) is not None and room >= 0:
+                    self.signs[f"{text(-found)} <= {text(size)}"] = None
+            return found + size
 
         if not isinstance(item, ast.Slice):
             return Span(place(item), ZERO, None)

@@ -103,6 +103,8 @@ class _Writer:
         if any(line != "import torch" for line in printer.outside):
             raise Unmatched
         self._pin(parts)
+        self._tables.pin({x for sizes in matched for x in sizes.floats})
+        self._formulas.conditions |= self._formulas.signs
         conditions = [
             f"    assert {ast.unparse(outline.parsed(x))}" for x in self._formulas.conditions
         ]

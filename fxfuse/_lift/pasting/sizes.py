@@ -36,6 +36,8 @@ class Sizes:
         #: The ints that the loop passes to calls.
         self._arguments = formulas.all_of(given)
         self._others = list(others)
+        #: The floats that are built into ops.
+        self.floats: set[float] = set()
 
     def match_lanes(self, lanes: Sequence[int]) -> None:
         """Finds the loop behind each lane axis, given in the order in which they were made."""
@@ -102,7 +104,9 @@ class Sizes:
 
     def _map(self, step: Step, call: Call, operands: Sequence[Step]) -> None:
         formulas, given = self._formulas, [x for step in operands for x in self._own(step)]
-        for number in _ints([*call.args, *(x for _, x in call.kwargs)]):
+        literals = list(_literals([*call.args, *(x for _, x in call.kwargs)]))
+        self.floats.update(x for x in literals if type(x) is float)
+        for number in [x for x in literals if type(x) is int]:
             for formula in self._arguments:
                 if formulas.value(formula) == number:
                     formulas.require(formula, sympy.Integer(number))
@@ -198,9 +202,9 @@ def _is_shape(node: ast.expr) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == "shape"
 
 
-def _ints(templates: Sequence[Template]) -> Iterator[int]:
+def _literals(templates: Sequence[Template]) -> Iterator[object]:
     for template in templates:
         if type(template) is Group:
-            yield from _ints(template.items)
-        elif type(template) is Literal and type(template.value) is int:
+            yield from _literals(template.items)
+        elif type(template) is Literal:
             yield template.value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,19 @@ from fxfuse._lift.pasting import variables
 from fxfuse._lift.pasting.formulas import Formulas, attempt, items_of, text
 from fxfuse._lift.pasting.outline import Counter, Outline, Unmatched, parsed
 from fxfuse._lift.pasting.variables import Variables
+from fxfuse._lift.syntax import liveness
 
 _BUILTINS = {"len": len, "min": min, "max": max, "float": float}
 _ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+def _text(number: float) -> str:
+    return repr(number) if math.isfinite(number) else f"float('{number}')"
+
+
+def _is_arithmetic(function: ast.expr) -> bool:
+    name = ast.unparse(function)
+    return name in ("abs", "max", "min", "pow", "round") or name.startswith(("math.", "np."))
 
 
 class Tables:
@@ -36,7 +46,7 @@ class Tables:
         """The expression for a Python number. One that is not in sight may be a size."""
         found = [
             ast.unparse(node)
-            for node, value in self._evaluated({}, "'cpu'", False)
+            for _, node, value in self._evaluated({}, "'cpu'", False)
             if type(value) is type(wanted) and math.isclose(value, wanted, rel_tol=1e-12)
         ]
         if found:
@@ -47,7 +57,20 @@ class Tables:
             raise Unmatched
         if wanted > 1 and float(wanted).is_integer():
             return text(self._formulas.simplified(self._formulas.choose_one(int(wanted), volumes)))
-        return repr(wanted) if math.isfinite(wanted) else f"float('{wanted}')"
+        return _text(wanted)
+
+    def pin(self, built_in: Container[float]) -> None:
+        """Asserts the numbers that are built into an op, or go into a call with no spelling."""
+        found = {node: (shown, x) for node, shown, x in self._evaluated({}, "'cpu'", False)}
+        for call in [x for x in self._outline.expressions if isinstance(x, ast.Call)]:
+            is_opaque = call not in found and _is_arithmetic(call.func)
+            given = [*call.args, *(x.value for x in call.keywords)]
+            for node in [x for each in given for x in getattr(each, "elts", [each]) if x in found]:
+                shown, value = found[node]
+                is_built_in = type(value) is float and value in built_in
+                if type(value) in (int, float) and (is_opaque or is_built_in):
+                    if liveness.mentioned([shown]):
+                        self._formulas.conditions[f"{ast.unparse(shown)} == {_text(value)}"] = None
 
     def table(self, wanted: HostArray, lanes: Sequence[Counter], device: str) -> ast.expr:
         """The expression for a table over these lanes, and perhaps over dimensions of its own."""
@@ -55,7 +78,7 @@ class Tables:
         places = {x.name: (x, len(lanes) - 1 - k) for k, x in enumerate(lanes)}
         found = {
             ast.unparse(node): node
-            for node, value in self._evaluated(places, device, data.is_floating_point())
+            for _, node, value in self._evaluated(places, device, data.is_floating_point())
             if isinstance(value, torch.Tensor)
             and value.shape == data.shape
             and value.is_floating_point() == data.is_floating_point()
@@ -70,7 +93,8 @@ class Tables:
 
     def _evaluated(
         self, places: Mapping[str, tuple[Counter, int]], device: str, is_float: bool
-    ) -> Iterator[tuple[ast.expr, Any]]:
+    ) -> Iterator[tuple[ast.expr, ast.expr, Any]]:
+        """Each expression that has a spelling, with that and its value."""
         scope = {**self._variables.values, "torch": torch, "__builtins__": _BUILTINS}
         for node in self._outline.expressions:
             shown, run = (
@@ -80,7 +104,7 @@ class Tables:
             if shown is not None:
                 code = compile(ast.fix_missing_locations(ast.Expression(run)), "<loop>", "eval")
                 try:
-                    yield shown, eval(code, scope)
+                    yield node, shown, eval(code, scope)
                 except _ERRORS:
                     continue
 

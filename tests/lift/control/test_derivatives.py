@@ -368,3 +368,45 @@ def test_grad_follows_a_parameter_that_is_also_read_from_a_list():
 
     layers = nn.ModuleList(nn.Linear(4, 2) for _ in range(3))
     assert "call" in left(f, torch.randn(N, 4), layers)
+
+
+class MasksItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clamp(min=0)
+
+    @staticmethod
+    def backward(ctx, grad):
+        grad[ctx.saved_tensors[0] < 0] = 0
+        return grad
+
+
+def test_a_backward_half_that_changes_its_gradient_in_place_is_left():
+    def loop(x, w):
+        return [(row * 2 + MasksItsGradient.apply(row)) * w for row in x]
+
+    assert left(loop, leaf(6, 3), leaf(3))
+
+
+class ReadsItsSettings(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, settings):
+        ctx.settings = settings
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.settings[0], None
+
+
+def test_backward_sees_a_later_change_of_a_list_on_ctx():
+    def loop(x):
+        total = 0
+        for row in x:
+            settings = [1.0]
+            total = total + ReadsItsSettings.apply(row, settings)
+            settings[0] = 3.0
+        return total
+
+    assert left(loop, leaf(6, 3))

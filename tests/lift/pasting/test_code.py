@@ -227,3 +227,33 @@ def test_code_of_a_wavefront_runs():
     run = pasted(fxfuse.explain(fxfuse.compile(loop, options=NEVER), table.clone()).code)
     run(got := table.clone())
     assert_same(got, loop(table))
+
+
+def slope(x, k, c):
+    return sum(nn.functional.leaky_relu(row, c) * c for row in x)
+
+
+def magnitude(x, k, c):
+    return sum(row * abs(c) + row.sin() * c for row in x)
+
+
+def logarithm(x, k, c):
+    return sum(row * math.log(len(x), 10) for row in x)
+
+
+def tail(x, k, c):
+    return sum(x[i, -k:].mean() for i in range(len(x)))
+
+
+@pytest.mark.parametrize("loop", [slope, magnitude, logarithm, tail])
+def test_other_numbers_give_the_loops_result_or_fail_an_assertion(loop):
+    function = pasted(row_of(loop, leaf(6, 5), 2, 2.0).code)
+    for rows, k, c in [(6, 2, 2.0), (8, 2, 2.0), (6, 0, 2.0), (6, 7, 2.0), (6, 2, -0.7)]:
+        given = {"x": leaf(rows, 5), "k": k, "c": c}
+        try:
+            got = function(**{name: given[name] for name in inspect.signature(function).parameters})
+        except AssertionError:
+            assert (rows, k, c) != (6, 2, 2.0)
+            continue
+        want = loop(**given)
+        assert_same(*[(x, torch.autograd.grad(x.sum(), given["x"])) for x in (got, want)])
