@@ -189,6 +189,8 @@ def _adds_in_one_dtype(items: Items, *start: object) -> bool:
     """Otherwise the running total would decide where a value wraps or is rounded."""
     parts = [x.term if type(x) is StackedItems else x for x in (*items, *start)]
     dtypes = {getattr(x, "dtype", torch.int64) for x in parts if type(x) not in (int, float)}
+    if not all(type(x) is torch.dtype for x in dtypes):
+        return False
     is_wide = dtypes == {torch.int64} or all(x.is_floating_point for x in dtypes)
     has_float = any(type(x) is float for x in parts)
     is_plain = not has_float and (not start or type(start[0]) is int)

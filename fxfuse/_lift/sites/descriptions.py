@@ -37,6 +37,7 @@ MAX_CONTENTS, MAX_REACHED = 256 << 10, 4096
 MAX_ITEMS = 4096
 _KIND = operator.attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 _SIMPLE = frozenset({int, bool, str, range, type(None), torch.dtype, torch.device, torch.Size})
+_NESTED = frozenset({list, tuple, dict})
 _FUNCTIONS = (BuiltinFunctionType, FunctionType, np.ufunc, type(np.sum))
 _PARAMETERS = (torch.nn.ParameterList, torch.nn.ParameterDict)
 #: What every module holds. Its hooks are described by whether there are any.
@@ -197,6 +198,8 @@ class _Description:
         self._unnamed: list[tuple[int, str, Any]] = []
         #: The attributes through which a chain has passed, by the id of the owner and the name.
         self._walked: set[tuple[int, str]] = set()
+        #: The lists and dicts that are described by their `Contents`.
+        self._by_value: list[Any] = []
 
     def whole(self, roots: Iterable[Chain]) -> Key:
         parts = [self._chain(*root) for root in roots]
@@ -211,7 +214,23 @@ class _Description:
             parts += [(owner, name, self._value(value)) for owner, name, value in named]
         unnamed = {name for _, name, _ in self._unnamed}
         self._objects.covers = _Coverage(self._walked, self._reached, unnamed).covers
-        return tuple(parts)
+        return *parts, self._shared()
+
+    def _shared(self) -> Key:
+        """Where in those `Contents` lies a container that is also one of the objects.
+
+        After `row = table[0]`, a program reaches `table[0]` through `row`. So it does not serve
+        for a call with the same table in which `row` is `table[1]`.
+        """
+        level, inner, objects = self._by_value, list[Any](), self._objects
+        while level := [x for x in gc.get_referents(*level) if type(x) in _NESTED]:
+            inner += level
+        return tuple([(k, objects.add(x)) for k, x in enumerate(inner) if x in objects])
+
+    def _contents(self, container: Any) -> Contents | None:
+        if contents := _contents(container):
+            self._by_value.append(container)
+        return contents
 
     def _chain(self, value: Value, names: Sequence[str]) -> Hashable:
         """The end of a chain of attributes, or the object from which it goes on by running code."""
@@ -252,8 +271,8 @@ class _Description:
                 return objects.add(value), len(value), types
             if types <= internals.PLAIN_TENSORS and len(value) <= MAX_ITEMS:
                 return _describe_alike(value, objects) or self._items(value)
-            return _contents(value) or self._items(value)
-        if kind is dict and (contents := _contents(value)):
+            return self._contents(value) or self._items(value)
+        if kind is dict and (contents := self._contents(value)):
             return objects.add(value), contents
         if kind in host.MAPPINGS and len(value) <= MAX_ITEMS and not getattr(value, "__dict__", ()):
             held = getattr(value, "default_factory", None), *value.items()

@@ -15,7 +15,7 @@ The original statements stay in place, with their line numbers, and run in every
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -155,6 +155,13 @@ def _is_direct(call: ast.Call) -> bool:
     return not (isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Call))
 
 
+def _lists_variables(body: Sequence[ast.stmt]) -> bool:
+    """Whether the code would see the variable that a region adds."""
+    calls = [node for node in liveness.walk_scope(body) if isinstance(node, ast.Call)]
+    names = [call.func.id for call in calls if isinstance(call.func, ast.Name) and not call.args]
+    return not {"locals", "vars", "dir"}.isdisjoint(names)
+
+
 class _Rewriter(ast.NodeTransformer):
     def __init__(
         self,
@@ -166,6 +173,7 @@ class _Rewriter(ast.NodeTransformer):
     ) -> None:
         self.facts, self.file, self.originals, self.loops = facts, file, originals, loops
         self.runtime = runtime
+        self.has_regions = loops and not _lists_variables(facts.body)
         self.objects: dict[str, _Embedded] = {}
         self.uses: dict[ast.AST, Use] = {}
         self.attempts: dict[ast.AST, Attempts] = {}
@@ -235,7 +243,7 @@ class _Rewriter(ast.NodeTransformer):
         """Rewrites statements, and offers each region among them as a whole."""
         given, made = [self.originals[node] for node in body], list[ast.stmt]()
         while body:
-            count = regions.length(self.facts, given) if self.loops else 0
+            count = regions.length(self.facts, given) if self.has_regions else 0
             self.depth += bool(count)
             mine: list[ast.stmt] = [self.visit(node) for node in body[: count or 1]]
             self.depth -= bool(count)

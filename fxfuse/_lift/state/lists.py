@@ -7,6 +7,8 @@ whose appends and items are stores in the heap.
 from __future__ import annotations
 
 import functools
+import hashlib
+import marshal
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -43,11 +45,16 @@ def note_read(nest: Nest, value: Value) -> None:
     """Prepares for lists or dicts to be read through the heap."""
     items = host.distinct(value)
     if nest.read_log.can_replay:
-        unkeyed = [x for x in items if type(x) is list and x and nest.objects.is_unkeyed(x)]
+        unkeyed = [x for x in items if _is_left_out(x, nest)]
         nest.read_log.can_replay = all(is_logged(x, nest) for x in unkeyed)
     if stacked_items.exist():
         for item in filter(stacked_items.are_in, items):
             stacked_items.expand(item)
+
+
+def _is_left_out(value: Any, nest: Nest) -> bool:
+    """Whether the value is a list that has items, and the key does not hold them."""
+    return type(value) is list and bool(value) and nest.objects.is_unkeyed(value)
 
 
 def is_logged(value: Value, nest: Nest) -> TypeGuard[list[Any]]:
@@ -70,6 +77,19 @@ def look_up(nest: Nest, function: Function, items: list[Any], key: Value) -> Val
     again = functools.partial(_read_again, function)
     nest.read_log.note(again, nest.object_index(items), [(key, ax.axes_of(key))], result)
     return result
+
+
+def _digest(objects: Sequence[Any], places: Sequence[int]) -> bytes:
+    return hashlib.blake2b(marshal.dumps([objects[k] for k in places], 2)).digest()
+
+
+def _pin(nest: Nest, owner: Value) -> None:
+    """`look_up` follows one list. Where each lane has its own, a replay needs the same numbers."""
+    objects = nest.objects
+    places = sorted({objects.add(x) for x in host.distinct(owner) if _is_left_out(x, nest)})
+    if places:
+        before = _digest(objects.items, places)
+        nest.read_log.note_step(lambda now, _: np.array(_digest(now, places) == before), True)
 
 
 def younger_loops(nest: Nest, target: LaneList) -> list[OpenLoop]:
@@ -260,6 +280,8 @@ def appended_items(nest: Nest, line: Timeline, space: Space) -> LaneIterable:
 def _real_item(nest: Nest, owner: Value, position: Ints) -> Value:
     if is_logged(owner, nest):
         return look_up(nest, operator.getitem, owner, position)
+    if nest.read_log.can_replay:
+        _pin(nest, owner)
     return host.lanewise(nest.space, operator.getitem, owner, position)
 
 

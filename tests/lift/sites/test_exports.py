@@ -1,5 +1,6 @@
 """What Python is handed after a nest."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -320,3 +321,20 @@ def test_watched_items_that_feed_nothing_are_fused():
         return torch.autograd.grad(total + kept[0].sum(), kept, allow_unused=True)
 
     fused(f, leaf(N, 3))
+
+
+def test_items_are_summed_with_a_numpy_number():
+    def f(x):
+        losses = [row.square().sum() for row in x]
+        losses.append(np.log(2))
+        return sum(losses)
+
+    fused(f, leaf(N, 2))
+
+
+def test_locals_lists_only_the_users_variables():
+    def f(x):
+        doubled = [row * 2 for row in x]
+        return torch.stack([row + 1 for row in doubled]), sorted(locals())
+
+    same_as_eager(f, leaf(N, 2))

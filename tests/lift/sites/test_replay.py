@@ -310,3 +310,28 @@ def test_replay_tells_inference_mode_from_no_grad():
     for mode in (torch.no_grad, torch.no_grad, torch.inference_mode):
         with fusing(), mode():
             assert_same(run(x), loop(x))
+
+
+@dataclasses.dataclass
+class Example:
+    tokens: list
+
+
+def test_replay_notices_new_numbers_where_each_lane_has_its_own_list(captures):
+    def f(table, batch):
+        return torch.stack([sum(table[t] for t in example.tokens) for example in batch])
+
+    first, second = [[0, 1], [3, 2], [1, 1]], [[2, 2], [0, 3], [3, 0]]
+    calls = [(leaf(4, 2), list(map(Example, rows))) for rows in (first, first, second)]
+    assert captures_on_new_data(captures, f, *calls) == [1, 0, 1]
+
+
+def test_replay_notices_which_row_of_a_table_a_variable_holds(captures):
+    def f(x, table, k):
+        row = table[k]
+        return torch.stack([x[j] * row[j] / table[0][j] for j in range(len(x))])
+
+    rows = [[1.0, 2.0, 3.0], [5.0, 7.0, 4.0]]
+    for table in (rows, dict(enumerate(rows))):
+        calls = [(leaf(3, 2), table, k) for k in (0, 0, 1)]
+        assert captures_on_new_data(captures, f, *calls) == [1, 0, 1]
