@@ -35,8 +35,8 @@ _Gradients: TypeAlias = Sequence[Tensor | None]
 
 
 _WATCHED = (
-    "a state of a fused loop has a hook or retains its gradient, and misses what later iterations "
-    "send back. From the next call on, the loop runs as written"
+    "an item from a fused loop has a hook or retains its gradient, and misses what comes back "
+    "through the loop's other results. From the next call on, the loop runs as written"
 )
 
 
@@ -47,7 +47,7 @@ class Listener(Protocol):
         """A backward pass has reached only some of them."""
 
     def note_watched_state(self) -> None:
-        """Something looks at the gradient of an item that later ones were computed from."""
+        """Something looks at the gradient of an item that other results were computed from."""
 
 
 class Derivation(NamedTuple):
@@ -214,6 +214,19 @@ class _Graph:
         return again if is_same else None
 
 
+def _tell_if_watched(items: Sequence[weakref.ref[Tensor]], listener: Listener) -> None:
+    if any((x := item()) is not None and internals.is_watched(x) for item in items):
+        faults.warn_once("watched", _WATCHED)
+        listener.note_watched_state()
+
+
+def listen_beside(items: Sequence[Tensor], results: Sequence[Tensor], listener: Listener) -> None:
+    """In eager, a backward pass from these results would go through the items."""
+    handed_out = list(map(weakref.ref, items))
+    for node in {x.grad_fn for x in results if x.grad_fn is not None}:
+        node.register_prehook(lambda _: _tell_if_watched(handed_out, listener))
+
+
 class _Context(torch.autograd.function.FunctionCtx):
     graph: _Graph | None
     listener: Listener | None
@@ -238,10 +251,8 @@ class _Split(torch.autograd.Function):
             raise RuntimeError("Trying to backward through the graph a second time")
         if ctx.listener and len(given) < len(grads):
             ctx.listener.charge_partial_backward()
-        alive = [x for item in graph.items if (x := item()) is not None]
-        if ctx.listener and any(map(internals.is_watched, alive)):
-            faults.warn_once("watched", _WATCHED)
-            ctx.listener.note_watched_state()
+        if ctx.listener:
+            _tell_if_watched(graph.items, ctx.listener)
         found = graph.backward(reached := list(given), list(given.values()))
         if not internals.keeps_graph():
             graph.open[reached] = False

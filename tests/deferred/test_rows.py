@@ -181,6 +181,45 @@ def test_loop_is_left_once_a_caller_has_watched_a_state():
     assert_same(kept(compiled), kept(hidden_states))
 
 
+def with_a_sum(x):
+    kept, loss = [], 0
+    for row in x:
+        kept.append(h := row.tanh())
+        loss = loss + h.square().sum()
+    return kept, loss
+
+
+def with_a_tensor(x):
+    kept, out = [], torch.zeros_like(x)
+    for i in range(len(x)):
+        kept.append(h := x[i].tanh())
+        out[i] = h.square()
+    return kept, out.sum()
+
+
+def with_a_list(x):
+    kept, losses = [], []
+    for row in x:
+        kept.append(h := row.tanh())
+        losses.append(h.square().sum())
+    return kept, losses[2] + losses[3]
+
+
+@pytest.mark.parametrize("function", [with_a_sum, with_a_tensor, with_a_list])
+def test_loop_is_left_once_a_caller_has_watched_what_another_result_comes_from(function):
+    def kept(run):
+        items, loss = run(x)
+        items[2].retain_grad()
+        loss.backward()
+        return items[2].grad
+
+    x, compiled = leaf(16, 3), fxfuse.compile(function, options=NEVER)
+    fused(function, x)
+    with pytest.warns(RuntimeWarning, match="retains its gradient"):
+        kept(compiled)
+    assert_same(kept(compiled), kept(function))
+
+
 @pytest.mark.parametrize("item", [4, -1])
 def test_vectorised_jacobian_of_a_state(item):
     def rollout(x):

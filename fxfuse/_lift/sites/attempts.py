@@ -49,6 +49,9 @@ MAX_RETRIES = 2
 MAX_WAIT = 1024
 #: Sizes and code seldom change, so a loop that is refused for these reasons waits at least so long.
 _LASTING, MIN_WAIT = (Reason.SMALL, Reason.LARGE, Reason.RANDOM, Reason.SYNTAX, Reason.CALL), 32
+#: A loop that was small in so many visits, and never fused, has its length seen once in as many.
+#: It is a prime, so that no rhythm of the program can hide the long visits.
+SMALL_VISITS = 7
 #: A loop that only compiled code would speed up is waited for in this many calls in a row.
 MAX_UNCOMPILED = 2
 #: A loop is cut to fit the caches only if each chunk keeps this many iterations.
@@ -87,6 +90,8 @@ class Attempts:
         self._watches_states = facts.watches_gradients(source.function)
         self._exchanging: dict[Origin, bool] = {}
         self._refused_count = self._wait = self._patience = 0
+        #: How many visits have been passed over, or None if the loop has ever been fused.
+        self._passed: int | None = 0
         #: The numbers of the latest calls, if they have been refused for want of compiled code.
         self._uncompiled: set[int] = set()
 
@@ -143,6 +148,7 @@ class Attempts:
                 self._patience = max(self._patience, MIN_WAIT)
                 self._remember(Refusal(Reason.IRREGULAR, "its graph keeps changing"), visit.count)
             session.served += 1
+            self._passed = None
             self._uncompiled.clear()
             session.iterations += max(0, program.iterations - visit.count)
             reports.note(self._place, program.iterations, program.became, None, program.ops)
@@ -177,18 +183,25 @@ class Attempts:
         self._wait = 0
 
     def waiting(self, options: Options) -> Refusal | None:
-        """Passes over a visit, if that would meet the last refusal whatever its trip count is."""
+        """Passes over a visit unseen, if that is likely to meet the last refusal."""
         refusal = self._refusal
         if options != self._options or refusal is None:
             return None
         if refusal.reason is Reason.SMALL and type(refusal) is not Futile:
-            return None
+            if (
+                (passed := self._passed) is None
+                or passed < SMALL_VISITS
+                or not passed % SMALL_VISITS
+            ):
+                return None
         return refusal if self._known_refusal(0) is refusal else None
 
     def _known_refusal(self, count: int) -> Refusal | None:
         # A recomputation has to decide as the first run did, whatever has happened since.
         if self._wait and count < 2 * self._refused_count and not internals.is_checkpointing():
             self._wait -= 1
+            if self._passed is not None:
+                self._passed += 1
             return self._refusal
         return Refusal(Reason.MODE) if internals.is_intercepted() else None
 

@@ -124,6 +124,7 @@ def finish(nest: Nest, exports: Exports) -> Program:
         exports.listed,
         exports.last_items,
         split,
+        exports.are_bypassed(),
         changed_objects,
         exports.labels,
         nest.estimate.iterations,

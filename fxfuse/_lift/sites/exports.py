@@ -96,18 +96,20 @@ class Exports:
         if self.spans_loops and len(trained) > 1 and not trained.isdisjoint(self.split):
             raise Refusal(Reason.ESCAPE, "a list outlives the loops that read it")
 
+    def are_bypassed(self) -> bool:
+        """Whether another result is computed from a tensor that leaves, but goes around it."""
+        stored = [x for buffer in self.nest.buffers.values() for _, x, _ in buffer.stores]
+        trained = sum(term.needs_grad for term in (*self.terms, *stored))
+        # A view of one of the user's tensors is not among the terms.
+        return any(trained > (buffer.outside is None) for buffer in self.lanes.used)
+
     def check_paths(self, is_watched: bool) -> None:
         """In eager, a gradient passes through each tensor from which another result is computed.
 
         Apart, the loops of a region see to that. One loop cannot, and is left if that `is_watched`.
         """
-        used = [buffer for buffer, is_used in self.lanes.is_used.items() if is_used]
-        stored = [x for buffer in self.nest.buffers.values() for _, x, _ in buffer.stores]
-        trained = sum(term.needs_grad for term in (*self.terms, *stored))
-        # A view of one of the user's tensors is not among the terms.
-        has_other = any(trained > (buffer.outside is None) for buffer in used)
-        is_between = self.spans_loops and any(x.space is self.nest.root for x in used)
-        if has_other and (is_watched or is_between):
+        is_between = self.spans_loops and any(x.space is self.nest.root for x in self.lanes.used)
+        if (is_watched or is_between) and self.are_bypassed():
             raise Refusal(Reason.ESCAPE, "another result's gradient passes through it")
 
     def check_lists(self) -> None:

@@ -29,12 +29,17 @@ class Items:
         #: For each buffer that has left whole: the recipes, and the place in them of each lane.
         self._buffers: dict[Buffer, tuple[list[Maker], Array]] = {}
         #: For each buffer that needs a gradient and leaves: whether the nest computes with it too.
-        self.is_used: dict[Buffer, bool] = {}
+        self._is_used: dict[Buffer, bool] = {}
+
+    @property
+    def used(self) -> list[Buffer]:
+        """The buffers that need a gradient and leave, and with which the nest computes too."""
+        return [buffer for buffer, is_used in self._is_used.items() if is_used]
 
     def note_tensor(self, view: View) -> None:
         """Notes a tensor that leaves as a new object. To be called before it is read for that."""
-        if (buffer := view.buffer).term.needs_grad and buffer not in self.is_used:
-            self.is_used[buffer] = any(
+        if (buffer := view.buffer).term.needs_grad and buffer not in self._is_used:
+            self._is_used[buffer] = any(
                 x.view.buffer is buffer and x.kind is AccessMode.READ for x in self.nest.touches
             )
 

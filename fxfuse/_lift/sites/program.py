@@ -43,6 +43,8 @@ class Program(NamedTuple):
     last_items: Sequence[LastItem]
     #: The results that are split into rows, with what it takes to differentiate some of those.
     split: Mapping[int, rows.Derivation | None]
+    #: Whether in eager the gradient of another result would pass through such rows.
+    bypasses_rows: bool
     changes: Changes
     labels: Sequence[tuple[str, int]]
     iterations: int
@@ -149,6 +151,8 @@ class Program(NamedTuple):
         def apply() -> None:
             if write is not None:
                 write()
+            if self.bypasses_rows and listener is not None:
+                self._listen(results, objects, listener)
             for export, value in zip(self.exports, made, strict=True):
                 export.deliver(objects[export.target], value)
             for function, args in calls:
@@ -159,6 +163,16 @@ class Program(NamedTuple):
                 apply()
 
         return unnoticed if self.unversioned else apply
+
+    def _listen(
+        self, results: makers.Results, objects: Sequence[torch.Tensor], listener: rows.Listener
+    ) -> None:
+        items = [x for number in self.split for x in results.rows[number]]
+        others = [x for k, x in enumerate(results.tensors) if k not in self.split]
+        # Each of several lists may be computed from another.
+        firsts = [x for number in self.split for x in results.rows[number][:1]]
+        others += firsts * (len(firsts) > 1)
+        rows.listen_beside(items, [*others, *(objects[k] for k in self.written)], listener)
 
     def _rows(
         self,

@@ -78,6 +78,20 @@ def test_a_long_loop_that_gains_nothing_soon_runs_untouched():
     assert python_calls(run, texts, 4) < len(texts) * 10
 
 
+def test_a_short_loop_comes_to_run_untouched_and_is_still_fused_when_it_grows():
+    def f(x):
+        total = 0
+        for row in x:
+            total = total + row.abs().sum()
+        return total
+
+    run, short, long = fxfuse.compile(f, options=WEIGHED), torch.ones(3, 2), torch.ones(999, 2)
+    counts = [python_calls(run, short) for _ in range(14)]
+    assert min(counts[-3:]) < counts[4] - 3 * len(short)
+    assert [run(long) for _ in range(7)] == [f(long)] * 7
+    assert fxfuse.explain(run, long).rows[0].reason is None
+
+
 @dataclasses.dataclass
 class Holder:
     x: torch.Tensor
