@@ -33,8 +33,9 @@ class Layout(NamedTuple):
 def layouts(call: Call, shapes: tuple[tuple[int, ...], ...]) -> Layout | list[Layout] | None:
     """None unless the call views its first operand whatever that one's strides are."""
     # A gap after every dimension makes a stride spell out its steps, and stops any merging.
+    # The elements have gaps too, since `ravel` copies a vector that has those.
     radices = [size + 1 for size in shapes[0]]
-    places = [math.prod(radices[k + 1 :]) for k in range(len(radices))]
+    places = [2 * math.prod(radices[k + 1 :]) for k in range(len(radices))]
     try:
         source = torch.empty_strided(shapes[0], places, device="meta")
         args, kwargs = call.bind([source, *(torch.empty(s, device="meta") for s in shapes[1:])])

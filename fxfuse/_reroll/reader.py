@@ -148,7 +148,7 @@ class Reader:
         value = self.values[node]
         # Across a change of mode, such as `no_grad`, a view is not the same as its source.
         if type(value) is StridedView and self.positions[node] < self.barrier:
-            value = self.values[node] = _aliasing(self.leaf(node, value.kind, Storage()), value)
+            value = self.values[node] = aliasing(self.leaf(node, value.kind, Storage()), value)
             self.positions[node] = self.barrier
         return value
 
@@ -280,7 +280,7 @@ class Reader:
             made = [self.made(Map(call), node, outcome.results[0], reads)]
         else:
             made = [self.made(Leaf(call), node, outcome.results[0], [])]
-        made = [_aliasing(view, operands[k]) for view in made for k in outcome.aliases] or made
+        made = [aliasing(view, operands[k]) for view in made for k in outcome.aliases] or made
         if outcome.container is None:
             return made[0]
         return tuple(view if math.prod(view.shape) else Unknown.VALUE for view in made)
@@ -381,6 +381,7 @@ def _is_partial(source: Source, user: Node, addends: int) -> bool:
     return is_only_user and len(user.all_input_nodes) == addends and not source.memory.writes
 
 
-def _aliasing(view: StridedView, original: StridedView) -> StridedView:
+def aliasing(view: StridedView, original: StridedView) -> StridedView:
+    """The view, marked as one that may share the memory of another."""
     view.source.memory, view.source.may_alias = original.source.memory, True
     return view

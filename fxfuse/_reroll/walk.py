@@ -16,7 +16,7 @@ from fxfuse._ops.properties import Effect, Family, Op, Trait
 from fxfuse._ops.spellings import Function
 from fxfuse._reroll import calls, stores, values
 from fxfuse._reroll.calls import Opaque
-from fxfuse._reroll.reader import Reader
+from fxfuse._reroll.reader import Reader, aliasing
 from fxfuse._reroll.values import (
     Args,
     Kwargs,
@@ -200,7 +200,8 @@ def _opaque(reader: Reader, node: Node, function: Function | None) -> Value:
         is_apart or (op in ops.DRAWS and op.effect is Effect.RANDOM and "out" not in node.kwargs)
     ):
         # It stays where it is, and its result can be stacked with those of its kind.
-        return reader.leaf(node, kind, Storage(), (op, kind))
+        made = reader.leaf(node, kind, Storage(), (op, kind))
+        return aliasing(made, views[0]) if views and _is_dropout_layer(reader, node) else made
     reader.close_all()
     if node.op != "output":
         reader.shared.writes.append(reader.position)
@@ -219,6 +220,12 @@ def _opaque(reader: Reader, node: Node, function: Function | None) -> Value:
     if is_switch or op in ops.GRAD_SWITCHES:
         reader.barrier = reader.position
     return Unknown.VALUE if kind is None else reader.leaf(node, kind, Storage(may_be_shared=True))
+
+
+def _is_dropout_layer(reader: Reader, node: Node) -> bool:
+    """Such a layer returns its operand itself after a later call of `eval()`."""
+    layer = reader.module.get_submodule(str(node.target)) if node.op == "call_module" else None
+    return type(layer).__module__ == torch.nn.Dropout.__module__
 
 
 def _tried(reader: Reader, node: Node, function: Function | None) -> tuple[TensorType | None, bool]:

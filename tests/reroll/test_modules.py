@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fxfuse
-from tests.helpers import assert_same
+from tests.helpers import assert_same, observe
 
 X = torch.linspace(-1, 1, 96).view(2, 12, 4)
 
@@ -61,6 +61,26 @@ def test_a_mode_that_was_exported_cannot_change():
     assert not optimized(exported(Model())).eval().training
     with pytest.raises(NotImplementedError, match="training=True"):
         optimized(exported(Model(0.5))).eval()
+
+
+class ChangesWhatDropoutReturns(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.drop = nn.Linear(4, 4), nn.Dropout()
+
+    def forward(self, x):
+        rows = []
+        for t in range(12):
+            h = self.embed(x[:, t])
+            self.drop(h).add_(1)
+            rows.append(h * 3)
+        return torch.stack(rows)
+
+
+def test_a_dropout_layer_returns_its_operand_after_a_later_eval():
+    traced = torch.fx.symbolic_trace(ChangesWhatDropoutReturns())
+    made = fxfuse.optimize(traced, [X]).eval()
+    assert_same(observe(made, [X], made), observe(traced.eval(), [X], traced))
 
 
 def test_a_result_can_be_exported_again():

@@ -2,7 +2,15 @@ import pytest
 import torch
 
 import fxfuse
-from tests.helpers import NEVER, captures_on_new_data, fused, leaf, left, raises_as_eager
+from tests.helpers import (
+    NEVER,
+    captures_on_new_data,
+    fused,
+    leaf,
+    left,
+    raises_as_eager,
+    same_as_eager,
+)
 
 
 @pytest.mark.parametrize("offset", [None, 0, 7])
@@ -70,3 +78,21 @@ def test_empty_results_and_masked_ops():
         return torch.stack(rows) + torch.stack([torch.masked.mean(r, mask=r > -1) for r in x])
 
     fused(f, leaf(8, 6), [1, 2, 3, 4, 5, 6, 1, 2])
+
+
+@pytest.mark.parametrize("by_column", [True, False])
+def test_ravel_copies_a_vector_whose_elements_have_gaps(by_column):
+    def centred(x, weight):
+        total, lines = 0, x.T if by_column else x
+        for i in range(len(lines)):
+            line = lines[i].ravel()
+            line -= line.mean()
+            total = total + (line + weight).square().sum()
+        return total
+
+    def scaled(x):
+        lines = x.T if by_column else x
+        return [lines[i].ravel() * i for i in range(len(lines))]
+
+    same_as_eager(centred, torch.randn(5, 5), leaf(5))
+    fused(scaled, leaf(5, 5))
