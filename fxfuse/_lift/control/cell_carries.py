@@ -37,7 +37,7 @@ from fxfuse._lift.state.values import UNBOUND, Carried, LaneChoice, LaneList, Va
 #: A loop that is still learning after this many passes is left to Python.
 MAX_PASSES = 8
 #: An inner loop up to this length is better unrolled than made to carry a list's items.
-MAX_UNROLLED = 16
+MAX_SHORT = 16
 MAX_LACKING = 3
 
 
@@ -232,7 +232,7 @@ class CellCarries:
                 self._appended[target] = 0
             if not recent or target.real is not None:
                 continue
-            if self.outer.levels and inner.axes[-1].size <= MAX_UNROLLED:
+            if self.outer.levels and inner.axes[-1].size <= MAX_SHORT:
                 raise Refusal(Reason.RECURRENCE, "a list is read while it grows")
             appended, before = (
                 conflicts.earlier_lanes(inner, [e.space for e in recent]),

@@ -74,8 +74,7 @@ def backward(
     nest: Nest, output: Value, /, gradient: Value = None, retain_graph: Value = None
 ) -> None:
     """Adding up each lane's gradients is one backward pass through the sum, at the commit."""
-    with nest.with_grad(True):
-        term = memory.read(nest, memory.view_of(nest, output))
+    term = memory.passed_on(nest, memory.view_of(nest, output))
     if gradient is not None or nest.open_states or nest.exchanges:
         raise _refusal("with a seed or in a recurrence")
     _seeds(nest, [term], None)

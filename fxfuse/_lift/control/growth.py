@@ -127,5 +127,4 @@ class Growing:
         """What the loop leaves in the variable."""
         nest = self._nest
         nest.change(self._whole.buffer, "frozen", True)
-        with nest.with_grad(True):
-            return memory.fresh(nest, memory.read(nest, self._whole), [self._whole])
+        return memory.fresh(nest, memory.passed_on(nest, self._whole), [self._whole])

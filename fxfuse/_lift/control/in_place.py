@@ -48,9 +48,8 @@ class Held:
 
     def __init__(self, nest: Nest, inner: Space, buffer: Buffer, before: Value) -> None:
         self.nest, self.inner, self.buffer, self.before = nest, inner, buffer, before
-        # Passing a tensor on is no op, so it keeps its gradient under `no_grad` too.
-        with nest.at(inner), nest.with_grad(True):
-            self.view = memory.fresh(nest, memory.read(nest, memory.view_of(nest, before)))
+        with nest.at(inner):
+            self.view = memory.fresh(nest, memory.passed_on(nest, memory.view_of(nest, before)))
         nest.change(nest, "forwarded", nest.forwarded | {buffer: self})
 
     def __call__(self, view: View, space: Space) -> View:
@@ -68,6 +67,4 @@ class Held:
         """Leaves in the buffer what the last iteration made of it."""
         nest, whole = self.nest, View(self.buffer)
         last = memory.view_of(nest, carried.last(nest, self.inner, whole, after))
-        with nest.with_grad(True):
-            term = memory.read(nest, last)
-        memory.write(nest, whole, term)
+        memory.write(nest, whole, memory.passed_on(nest, last))

@@ -19,7 +19,7 @@ from fxfuse._lift.primitives import updates
 from fxfuse._lift.state import branches, cells, memory, timeline, values
 from fxfuse._lift.state.heap import Cell, Load, Mode, OpenLoop, Question, Store
 from fxfuse._lift.state.nest import Mark, Nest
-from fxfuse._lift.state.timeline import Source, Timeline
+from fxfuse._lift.state.timeline import Supply, Timeline
 from fxfuse._lift.state.values import Addend, Buffer, Carried, Value, View
 
 
@@ -54,7 +54,7 @@ def finish(nest: Nest, loop: OpenLoop, mark: Mark) -> None:
             summand = loop.summands[list(adds.values())[k].carry]
             places = ax.flat(part.resolve(ax.table(lanes, space.axes)), part.axes)
             given = (*stores[k].cell, *summand.operands)
-            source = Source(stores[k].space, given, stores[k].space.axes)
+            source = Supply(stores[k].space, given, stores[k].space.axes)
             with nest.at(part):
                 found = source.at(part, places, part.axes)
                 assert isinstance(found, tuple)
@@ -125,7 +125,7 @@ def _addends(nest: Nest, cell: Cell, stores: Sequence[Store], outer: Space) -> l
                 value = (
                     memory.fresh(nest, addend.value) if type(addend.value) is Term else addend.value
                 )
-            source = Source(addend.space, value, addend.space.axes)
+            source = Supply(addend.space, value, addend.space.axes)
             with nest.at(part):
                 moved: Any = source.at(part, ax.flat(part.resolve(sources), part.axes), part.axes)
                 moved = memory.read(nest, moved) if type(moved) is View else moved

@@ -126,8 +126,7 @@ class Lookup:
         for place, view in zip(self._places(rows), views, strict=True):
             assert type(view) is View
             nest.change(view.buffer, "frozen", True)
-            with nest.with_grad(True):
-                term = terms.broadcast(memory.read(nest, view), nest.space.axes, view.shape)
+            term = terms.broadcast(memory.passed_on(nest, view), nest.space.axes, view.shape)
             access = memory.access_of(place, nest.space)
             event = Event(AccessMode.ASSIGN, access, nest.space, nest.tick())
             memory.exchange(nest, place, event, term)

@@ -47,7 +47,7 @@ class Part(NamedTuple):
     labels: Sequence[tuple[str, int]]
 
 
-class Source(NamedTuple):
+class LoopSource(NamedTuple):
     """The statements of a loop, and those of the function around it."""
 
     place: SourceLine
@@ -56,7 +56,7 @@ class Source(NamedTuple):
 
 
 def write(
-    source: Source, found: Variables, parts: Sequence[Part], written: Sequence[str]
+    source: LoopSource, found: Variables, parts: Sequence[Part], written: Sequence[str]
 ) -> str | None:
     """The function, or None if something in the graphs cannot be said in the user's terms."""
     try:
@@ -69,7 +69,7 @@ def write(
 
 
 class _Writer:
-    def __init__(self, source: Source, found: Variables) -> None:
+    def __init__(self, source: LoopSource, found: Variables) -> None:
         self._place, self._values = source.place, found.values
         self._formulas = Formulas(found.values)
         defined = self._definitions(source)
@@ -80,7 +80,7 @@ class _Writer:
         self._sizes: dict[Expr, Text] = {}
         self._lifted: set[Counter] = set()
 
-    def _definitions(self, source: Source) -> dict[str, ast.expr]:
+    def _definitions(self, source: LoopSource) -> dict[str, ast.expr]:
         """After `n = len(x)`, the function needs `x` alone."""
         holding: dict[str, ast.expr] = {}
         for name, node in outline.definitions(source.function, source.loop).items():

@@ -35,6 +35,9 @@ from fxfuse._ops import table as ops
 from fxfuse._ops.properties import Effect, Op, Trait
 from fxfuse._ops.spellings import Function
 
+_FILLS = (ops.FILL_, ops.ZERO_, ops.COPY_)
+_SIGNS: dict[Op, Function] = {ops.ADD: operator.add, ops.SUB: operator.sub}
+
 
 def _source(nest: Nest, value: Value, target: View) -> Term:
     """A value that is about to be assigned to the target."""
@@ -337,28 +340,29 @@ def _may_repeat(nest: Nest, target: Ragged) -> bool:
     return dependence.repeats_within_a_lane(terms.Access(entries, (rows.axis, *dims)), shape)
 
 
+def _is_fill(op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a method with these arguments just assigns to the whole tensor."""
+    return op in _FILLS and len(args) == (op is not ops.ZERO_) and not kwargs
+
+
+def _addition(functional: Function | None, args: Args, kwargs: Kwargs) -> Function | None:
+    """The operator, if a method with these arguments is `+=` or `-=`."""
+    return _SIGNS.get(ops.op_of(functional)) if len(args) == 1 and not kwargs else None
+
+
 def _in_place_on_ragged(
     nest: Nest, op: Op, functional: Function | None, target: Ragged, args: Args, kwargs: Kwargs
 ) -> bool:
-    if op in (ops.FILL_, ops.ZERO_, ops.COPY_):
+    if op in _FILLS:
         value = args[0] if args else 0
         rank = extents.rank(nest, value) if memory.is_tensor(nest, value) else 0
-        if (
-            kwargs
-            or len(args) != (op is not ops.ZERO_)
-            or rank > len(target.extents) * (op is ops.COPY_)
-        ):
+        if not _is_fill(op, args, kwargs) or rank > len(target.extents) * (op is ops.COPY_):
             return False
         if not _blend(nest, target, value, None, False):
             by_element(nest, target, value, lambda view, part: _assign(nest, view, False, part))
         return True
-    if functional and ops.op_of(functional) in (ops.ADD, ops.SUB) and len(args) == 1 and not kwargs:
-        update(
-            nest,
-            target,
-            operator.add if ops.op_of(functional) is ops.ADD else operator.sub,
-            args[0],
-        )
+    if sign := _addition(functional, args, kwargs):
+        update(nest, target, sign, args[0])
         return True
     result = functional and tensors.apply(nest, functional, (target, *args), kwargs)
     if result is not None and result is not target:
@@ -394,19 +398,9 @@ def in_place_call(nest: Nest, function: Function, args: Args, kwargs: Kwargs) ->
     ):
         return args[0]
     target = memory.view_of(nest, branches.pick(nest, args[0]))
-    is_addition = functional and ops.op_of(functional) in (ops.ADD, ops.SUB)
-    if is_addition and len(args) == 2 and not kwargs:
-        update(
-            nest,
-            target,
-            operator.add if ops.op_of(functional) is ops.ADD else operator.sub,
-            args[1],
-        )
-    elif (
-        op in (ops.COPY_, ops.FILL_, ops.ZERO_)
-        and len(args) == 1 + (op is not ops.ZERO_)
-        and not kwargs
-    ):
+    if sign := _addition(functional, args[1:], kwargs):
+        update(nest, target, sign, args[1])
+    elif _is_fill(op, args[1:], kwargs):
         value = _source(nest, args[-1] if args[1:] else 0, target)
         if len(value.shape) > len(target.shape) * (op is ops.COPY_):
             raise Refusal(Reason.RAISES, "RuntimeError")

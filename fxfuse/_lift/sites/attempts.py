@@ -28,7 +28,7 @@ from fxfuse._lift.control import calls, schedules
 from fxfuse._lift.control.iterations import Exits
 from fxfuse._lift.library.in_steps import running
 from fxfuse._lift.library.ragged import ragged_calls
-from fxfuse._lift.pasting.function import Source
+from fxfuse._lift.pasting.function import LoopSource
 from fxfuse._lift.pasting.variables import Variables
 from fxfuse._lift.sites import commit, listing, pastable, replay
 from fxfuse._lift.sites.descriptions import Key
@@ -77,7 +77,7 @@ class Attempts:
     """`chains` are the variables and attributes that the loop mentions."""
 
     def __init__(
-        self, source: Source, chains: Chains, capture: Capture, can_be_cut: bool = True
+        self, source: LoopSource, chains: Chains, capture: Capture, can_be_cut: bool = True
     ) -> None:
         self._source, self._place, self._chains = source, source.place, chains
         self._capture, self._can_be_cut = capture, can_be_cut

@@ -11,7 +11,7 @@ from fxfuse._graph.recording import Recording
 from fxfuse._lanes import terms
 from fxfuse._lanes.axes import Array
 from fxfuse._lift.pasting import function
-from fxfuse._lift.pasting.function import Input, Part, Source, Tensor
+from fxfuse._lift.pasting.function import Input, LoopSource, Part, Tensor
 from fxfuse._lift.pasting.variables import Variables
 from fxfuse._lift.sites import makers
 from fxfuse._lift.sites.program import Program
@@ -21,7 +21,11 @@ from fxfuse._lower import plan
 
 
 def writer(
-    source: Source, program: Program, objects: Objects, tables: Sequence[Array], found: Variables
+    source: LoopSource,
+    program: Program,
+    objects: Objects,
+    tables: Sequence[Array],
+    found: Variables,
 ) -> Callable[[], str | None]:
     """A function that writes the code, or gives None if the loop has none."""
     handed_out = [_innermost(export.maker) for export in program.exports]

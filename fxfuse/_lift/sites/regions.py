@@ -15,7 +15,7 @@ from types import FunctionType
 from fxfuse._base import packages
 from fxfuse._base.refusals import Reason, Refusal
 from fxfuse._lift.control import statements
-from fxfuse._lift.pasting.function import Source
+from fxfuse._lift.pasting.function import LoopSource
 from fxfuse._lift.sites import site, visits
 from fxfuse._lift.sites.attempts import Attempts
 from fxfuse._lift.sites.exports import Exports, Fate
@@ -93,7 +93,7 @@ class RegionSite:
         first = next((n for x in body for n in ast.walk(x) if isinstance(n, _LOOPS)), body[0])
         self.place = file, first.lineno
         self._attempts = Attempts(
-            Source(self.place, body, facts.body), chains(body), self._capture, False
+            LoopSource(self.place, body, facts.body), chains(body), self._capture, False
         )
 
     def region(self, scope: FunctionType) -> list[Value] | None:

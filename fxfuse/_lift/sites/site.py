@@ -15,7 +15,7 @@ from fxfuse._base.sessions import LONG, Session
 from fxfuse._lift.control import expressions, predictions, schedules
 from fxfuse._lift.control.iterations import Exits
 from fxfuse._lift.library import builtin
-from fxfuse._lift.pasting.function import Source
+from fxfuse._lift.pasting.function import LoopSource
 from fxfuse._lift.sites import visits
 from fxfuse._lift.sites.attempts import Attempts
 from fxfuse._lift.sites.exports import Exports, Fate
@@ -113,7 +113,7 @@ class LoopSite:
 
     def __init__(self, facts: Facts, node: ast.For, file: str) -> None:
         self.facts, self.node, self.place = facts, node, (file, node.lineno)
-        source = Source(self.place, [node], facts.body)
+        source = LoopSource(self.place, [node], facts.body)
         self.attempts = Attempts(source, chains([node.target, *node.body]), self._capture)
         self._iterated = chains([node.iter])
         self._private = consumers.never_shared(node) - facts.pinned - facts.globals
@@ -245,7 +245,7 @@ class ComprehensionSite:
         self.facts, self.node, self.use, self.place = facts, node, use, (file, node.lineno)
         mentioned = chains([node]) + ([(use.drain, ())] if use.drain else [])
         # The least of several parts would differ if one of them began with a NaN.
-        source = Source(self.place, [ast.copy_location(ast.Expr(node), node)], facts.body)
+        source = LoopSource(self.place, [ast.copy_location(ast.Expr(node), node)], facts.body)
         self.attempts = Attempts(source, mentioned, self._capture, use.drain not in ("min", "max"))
 
     def comprehension(

@@ -340,7 +340,7 @@ class _Order(NamedTuple):
         slots = ax.add(space.resolve(self.firsts), position)
         over = ax.axes_of(slots)
         sources = [
-            timeline.Source(entry.space, entry.value, gained)
+            timeline.Supply(entry.space, entry.value, gained)
             for entry, gained in zip(self.entries, self.gained, strict=True)
         ]
         places = ax.flat(slots, over)

@@ -193,6 +193,12 @@ def event_of(touch: Touch) -> Event:
     return Event(touch.kind, access, touch.space, touch.tick, touch.constant, touch.yields)
 
 
+def passed_on(nest: Nest, view: View) -> Term:
+    """Like `read`, where eager calls no op, so that the gradient stays under `no_grad` too."""
+    with nest.with_grad(True):
+        return read(nest, view)
+
+
 def read(nest: Nest, view: View, is_share: bool = False) -> Term:
     """What the view holds now, in the current lanes. See `Selector.share` for the flag."""
     view = current(nest, view)

@@ -166,11 +166,11 @@ class Timeline(NamedTuple):
 
     def value(self, space: Space, places: Array, over: Axes) -> Value:
         """The values of the entries at these places, one for each lane of `over`."""
-        sources = [Source(store.space, store.value, store.space.axes) for store in self.stores]
+        sources = [Supply(store.space, store.value, store.space.axes) for store in self.stores]
         return gathered(space, sources, self.makers[places], self.lanes[places], over)
 
 
-class Source(NamedTuple):
+class Supply(NamedTuple):
     """A value of a space, whose lanes are numbered along `axes`."""
 
     space: Space
@@ -187,7 +187,7 @@ class Source(NamedTuple):
 
 
 def gathered(
-    space: Space, sources: Sequence[Source], makers: Array, lanes: Array, over: Axes
+    space: Space, sources: Sequence[Supply], makers: Array, lanes: Array, over: Axes
 ) -> Value:
     """For each lane of `over`, the value that one of the sources has in one of its lanes."""
     present, selector = np.unique(makers, return_inverse=True)
