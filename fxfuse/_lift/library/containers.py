@@ -85,6 +85,9 @@ def _item(nest: Nest, owner: Value, category: type, index: Value) -> Value:
     if type(position) is ax.Table and issubclass(category, torch.nn.Module):
         # A list of modules takes microseconds to find an item.
         owner = host.lanewise(nest.space, tuple, owner)
+    if type(owner) is values.LaneSize and type(position) is int:
+        # As in `rows.shape[0]`, where the other sizes need not be listed for each lane.
+        return nest.space.resolve(guarded(owner.__getitem__, position))
     if values.is_host(owner):
         return host.lanewise(nest.space, operator.getitem, owner, position)
     items = sequences.series(nest, owner)
