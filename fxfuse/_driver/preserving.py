@@ -1,17 +1,22 @@
-"""Puts back what a trial call changes: parameters, buffers, gradients and random state."""
+"""Puts back what a trial call changes: parameters, buffers, gradients, optimizers, random state."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import random
 from collections.abc import Iterator, Sequence
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+
+from fxfuse._base import packages
+
+_Stateful: TypeAlias = torch.Tensor | torch.nn.Module | torch.optim.Optimizer
 
 
 def _own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -19,16 +24,20 @@ def _own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(torch.nn.Module.named_buffers(module, recurse=False))
 
 
-def _reachable(roots: Sequence[Any]) -> list[torch.Tensor | torch.nn.Module]:
-    """The modules and tensors in these objects, in their closures and in the globals they name."""
+def _reachable(roots: Sequence[Any]) -> list[_Stateful]:
+    """What has state in these objects, their attributes, closures and the globals they name."""
     seen, unseen = {}, list(roots)
     while unseen:
         if id(item := unseen.pop()) in seen:
             continue
         seen[id(item)] = item
+        if not packages.is_library(packages.of(type(item))):
+            unseen += getattr(item, "__dict__", {}).values()
         if isinstance(item, torch.nn.Module):
             unseen += [*torch.nn.Module.children(item), *_own_buffers(item).values()]
             unseen += dict(torch.nn.Module.named_parameters(item, recurse=False)).values()
+        elif isinstance(item, torch.optim.Optimizer):
+            unseen += item.param_groups, item.state
         elif isinstance(item, list | tuple | dict):
             unseen += item.values() if isinstance(item, dict) else item
         elif isinstance(item, MethodType):
@@ -38,7 +47,7 @@ def _reachable(roots: Sequence[Any]) -> list[torch.Tensor | torch.nn.Module]:
         elif isinstance(item, FunctionType):
             function = inspect.unwrap(item)
             unseen += [function] if function is not item else _mentioned(item)
-    return [x for x in seen.values() if isinstance(x, torch.Tensor | torch.nn.Module)]
+    return [x for x in seen.values() if isinstance(x, _Stateful)]
 
 
 def _mentioned(function: FunctionType) -> list[Any]:
@@ -67,6 +76,11 @@ def unchanged(*roots: Any) -> Iterator[None]:
         if isinstance(m, torch.nn.Module)
         for pair in _own_buffers(m).items()
     ]
+    states = [
+        (x.state, {parameter: copy.copy(own) for parameter, own in x.state.items()})
+        for x in found
+        if isinstance(x, torch.optim.Optimizer)
+    ]
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
@@ -74,6 +88,9 @@ def unchanged(*roots: Any) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+        for state, before in states:
+            state.clear()
+            state.update(before)
         for module, name, buffer in buffers:
             setattr(module, name, buffer)
         for tensor, value in values:

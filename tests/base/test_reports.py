@@ -1,5 +1,6 @@
 """fxfuse.explain, the code that it shows, and python -m fxfuse."""
 
+import copy
 import inspect
 import json
 import random
@@ -52,6 +53,28 @@ def test_explain_leaves_all_state_as_it_was():
     before = state()
     assert fxfuse.explain(model, x).rows and fxfuse.explain(lambda: model(x)).rows
     assert_same(state(), before)
+
+
+class Trainer:
+    def __init__(self):
+        self.model = nn.Linear(3, 1)
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+
+    def step(self, x):
+        self.optimizer.zero_grad()
+        sum(self.model(row).sum() for row in x).backward()
+        self.optimizer.step()
+
+
+def test_explain_undoes_a_step_of_a_trainer_and_its_optimizer():
+    trainer, x = Trainer(), torch.randn(5, 3)
+    twin = copy.deepcopy(trainer)
+    for _ in range(2):
+        fxfuse.explain(trainer.step, x)
+        trainer.step(x)
+        twin.step(x)
+        assert_same(trainer.model.weight, twin.model.weight)
+        assert_same(*(list(t.optimizer.state.values()) for t in (trainer, twin)))
 
 
 def test_docs_explain_every_reason():

@@ -67,7 +67,9 @@ def is_same(heap: Heap, space: Space, first: Cell, second: Cell) -> bool:
         return True
     a, b = values.move(first.key, space.resolve), values.move(second.key, space.resolve)
     axes = host.axes_in((a, b))
-    return host.unpack(a, axes) == host.unpack(b, axes)
+    a, b = host.unpack(a, axes), host.unpack(b, axes)
+    # As in a dict, the hashes come first: two tensors with equal values are different keys.
+    return list(map(hash, a)) == list(map(hash, b)) and bool(a == b)
 
 
 def addresses(space: Space, cell: Cell) -> tuple[list[Address], Axes]:

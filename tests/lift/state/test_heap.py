@@ -276,3 +276,15 @@ def test_a_dict_may_be_made_from_an_iterator():
         return torch.stack(found)
 
     fused(f, leaf(20, 3), ["ab", "ac", "b"])
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_tensors_with_equal_values_are_different_keys(shape):
+    def f(x, a, b):
+        out = []
+        for row in x:
+            found = {a: row * 2, b: row.sin()}
+            out.append(found[a] - found[b] * 3)
+        return torch.stack(out)
+
+    fused(f, leaf(5, 3), torch.ones(shape), torch.ones(shape))
