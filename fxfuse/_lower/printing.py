@@ -50,7 +50,7 @@ class Printer:
         self.function = function
         self.lines: list[str] = []
         self.outside: dict[str, None] = {}
-        self._taken: set[str] = {"torch", "operator", "len", "min", "max", *taken}
+        self._taken: set[str] = {"torch", "operator", "len", "min", "max", "int", "float", *taken}
         self._depth = 1
 
     def name(self, wish: str) -> Text:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -68,6 +68,8 @@ class Formulas:
         self.conditions: dict[str, None] = {}
         #: The conditions under which a place such as `-k` counts from the end, and lies within.
         self.signs: dict[str, None] = {}
+        #: Formulas that must not be negative, such as the room that is left after a slice.
+        self.margins: list[Expr] = []
 
     def _symbol(self, name: str, value: int) -> Expr:
         symbol = sympy.Symbol(name, integer=True)
@@ -189,6 +191,18 @@ class Formulas:
             if f"{text(second)} == {text(first)}" not in self.conditions:
                 self.conditions[f"{text(first)} == {text(second)}"] = None
             self.identify(first, second)
+
+    def bounds(self) -> Iterator[str]:
+        """A condition for each margin that could be negative at other sizes."""
+        for margin in map(self.simplified, self.margins):
+            # Sizes count as positive here, and the user's ints as anything.
+            sizes = [x for x in margin.free_symbols if type(self._values.get(x.name)) is not int]
+            positive = {x: sympy.Dummy(integer=True, positive=True) for x in sizes}
+            value = self.value(margin)
+            if value is not None and value >= 0 and not margin.xreplace(positive).is_nonnegative:
+                terms = sympy.Add.make_args(margin)
+                less = -sum((x for x in terms if x.could_extract_minus_sign()), ZERO)
+                yield f"{text(margin + less)} >= {text(less)}"
 
     def choose(self, wanted: Sequence[int], options: Iterable[Sequence[Expr]]) -> Sequence[Expr]:
         """Formulas for several numbers at once, from the options that have their values."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import sympy
 import torch
 from sympy import Expr
@@ -22,8 +23,12 @@ from fxfuse._lift.pasting.outline import Counter, Outline, Unmatched
 from fxfuse._lift.pasting.sizes import Sizes
 from fxfuse._lift.pasting.tables import Tables
 from fxfuse._lift.pasting.variables import Variables
+from fxfuse._lift.syntax.liveness import called_name
 from fxfuse._lower.plan import Plan
 from fxfuse._lower.printing import Printer, Text
+
+#: The sizes that these calls are given are found from the graph.
+_RESHAPES = ("view", "reshape")
 
 
 class Tensor(NamedTuple):
@@ -71,6 +76,7 @@ def write(
 class _Writer:
     def __init__(self, source: LoopSource, found: Variables) -> None:
         self._place, self._values = source.place, found.values
+        self._aliases = found.aliases
         self._formulas = Formulas(found.values)
         defined = self._definitions(source)
         self._outline = Outline(source.loop, found.values, defined)
@@ -104,7 +110,7 @@ class _Writer:
             raise Unmatched
         self._pin(parts)
         self._tables.pin({x for sizes in matched for x in sizes.floats})
-        self._formulas.conditions |= self._formulas.signs
+        self._formulas.conditions |= self._formulas.signs | dict.fromkeys(self._formulas.bounds())
         conditions = [
             f"    assert {ast.unparse(outline.parsed(x))}" for x in self._formulas.conditions
         ]
@@ -175,9 +181,8 @@ class _Writer:
         node = self._tables.table(given, [sizes.counters[k] for k in labels if k >= 0], device)
         code = ast.unparse(node)
         if not is_index:
-            return printer.bind(
-                "values", code if given.dtype is torch.float64 else f"({code}).to({given.dtype})"
-            )
+            is_cast = given.dtype is not torch.float64 or np.array(given.data).dtype.kind != "f"
+            return printer.bind("values", f"({code}).to({given.dtype})" if is_cast else code)
         name = Text(code) if code.isidentifier() else printer.bind("places", code)
         # A negative index counts from the end in the loop, and would not in the graph.
         printer.line(f"assert {name}.min() >= 0")
@@ -203,8 +208,18 @@ class _Writer:
             ):
                 formulas.conditions[f"{name} == {self._printer.text(value)}"] = None
         inputs = {x.name for part in parts for x in part.inputs if isinstance(x, Tensor)}
+        for alias, name in self._aliases.items():
+            if name in inputs:
+                formulas.conditions[f"{alias} is {name}"] = None
         indices = [y for x in nodes if isinstance(x, ast.Subscript) for y in ast.walk(x.slice)]
         for node in nodes:
+            if isinstance(node, ast.Call) and called_name(node) not in _RESHAPES:
+                given = [*node.args, *(x.value for x in node.keywords)]
+                if any(map(self._is_hidden_size, given)):
+                    raise Unmatched
+            if isinstance(node, ast.BinOp) and type(node.op) is ast.Pow:
+                if self._is_hidden_size(node.left):
+                    raise Unmatched
             if isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name):
                 name = node.value.id
                 is_unused = name not in self._tables.read and (
@@ -212,6 +227,24 @@ class _Writer:
                 )
                 if variables.is_data(self._values.get(name)) and is_unused:
                     raise Unmatched
+
+    def _is_hidden_size(self, node: ast.expr) -> bool:
+        """Whether it is arithmetic on the size of a temporary, which an op would keep as it was."""
+        match node:
+            case ast.UnaryOp(_, operand):
+                return self._is_hidden_size(operand)
+            case ast.Tuple(parts) | ast.List(parts):
+                return any(map(self._is_hidden_size, parts))
+            case ast.BinOp(left, _, right):
+                unknown = [x for x in (left, right) if attempt(self._formulas.of, x) is None]
+                return bool(unknown) and all(map(self._is_hidden_size, unknown))
+            case (
+                ast.Call(ast.Name("len") | ast.Attribute(_, "numel"))
+                | ast.Call(ast.Attribute(_, "size"), [_])
+                | ast.Subscript(ast.Attribute(_, "shape"))
+            ):
+                return attempt(self._formulas.of, node) is None
+        return False
 
 
 def _docstring(about: str) -> str:

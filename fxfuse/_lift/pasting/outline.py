@@ -133,6 +133,21 @@ def item_of(value: ast.expr, k: int) -> ast.expr:
     return parsed(f"x[{k}]", x=value)
 
 
+def built_in_operands(node: ast.expr) -> list[ast.expr]:
+    """The operands of an operator whose values may leave no number of their own in the graph."""
+    match node:
+        case ast.Compare(left, _, others):
+            return [left, *others]
+        case (
+            ast.UnaryOp(ast.Not(), operand)
+            | ast.BinOp(ast.List() | ast.Tuple(), ast.Mult(), operand)
+            | ast.BinOp(operand, ast.Mult(), ast.List() | ast.Tuple())
+            | ast.BinOp(_, ast.Pow(), operand)
+        ):
+            return [operand]
+    return []
+
+
 def _iterated(iterable: ast.expr, at: ast.expr) -> tuple[ast.expr, ast.expr]:
     """The length of an iterable, and its item at a position."""
     match iterable:

@@ -14,7 +14,7 @@ from fxfuse._base import symbolic
 from fxfuse._graph.ir import LaneOp
 from fxfuse._graph.recording import Given, Index, Indexed, Step, Structure, Summed
 from fxfuse._lift.pasting.formulas import ONE, ZERO, Formulas, Span, attempt, items_of
-from fxfuse._lift.pasting.outline import Counter, Outline, Unmatched
+from fxfuse._lift.pasting.outline import Counter, Outline, Unmatched, built_in_operands
 from fxfuse._ops.call import Call, Group, Literal, Template
 
 
@@ -32,10 +32,12 @@ class Sizes:
         self.counters: dict[int, Counter] = {}
         calls = [x for x in outline.expressions if isinstance(x, ast.Call)]
         given = [x for call in calls for x in (*call.args, *(k.value for k in call.keywords))]
+        given += [x for node in outline.expressions for x in built_in_operands(node)]
         given += [x for group in given for x in getattr(group, "elts", ())]
         #: The ints that the loop passes to calls.
         self._arguments = formulas.all_of(given)
         self._others = list(others)
+        self._squeezes = any(getattr(x.func, "attr", None) == "squeeze" for x in calls)
         #: The floats that are built into ops.
         self.floats: set[float] = set()
 
@@ -77,6 +79,9 @@ class Sizes:
                 self._set(step, self._full(operands[0]))
             else:
                 raise Unmatched
+            if self._squeezes:
+                # A dimension that stayed would go if its size were 1.
+                self._formulas.margins += [size - 2 for size in self._own(step)]
 
     def _own(self, step: Step) -> list[Expr]:
         return [self.found[k] for k in step.shape]
@@ -172,6 +177,17 @@ class Sizes:
         chosen = self._formulas.choose(wanted, filter(None, options))
         for slot, formula in zip(slots, chosen, strict=True):
             self.found.setdefault(slot, formula)
+        if len(dims) <= 1:
+            self._keep_within(size, entry, chosen)
+
+    def _keep_within(self, size: Expr, entry: Index, chosen: Sequence[Expr]) -> None:
+        """A slice that passes an end is cut short or wraps, and its formulas would not follow."""
+        lengths = [self.found[k] if k >= 0 else chosen[-1] for k in entry.labels]
+        low = high = chosen[0]
+        for slot, step, length in zip(entry.steps, chosen[1:], lengths, strict=False):
+            reach = step * (length - 1)
+            low, high = (low + reach, high) if self._numbers[slot] < 0 else (low, high + reach)
+        self._formulas.margins += [low, size - 1 - high, *lengths]
 
     def _parts(self, span: Span, labels: Sequence[int]) -> list[Expr] | None:
         """The span's offset, its step along each label, and its length if it is a slice."""

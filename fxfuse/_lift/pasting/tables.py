@@ -14,11 +14,11 @@ from sympy import Expr
 from fxfuse._graph.recording import HostArray
 from fxfuse._lift.pasting import variables
 from fxfuse._lift.pasting.formulas import Formulas, attempt, items_of, text
-from fxfuse._lift.pasting.outline import Counter, Outline, Unmatched, parsed
+from fxfuse._lift.pasting.outline import Counter, Outline, Unmatched, built_in_operands, parsed
 from fxfuse._lift.pasting.variables import Variables
 from fxfuse._lift.syntax import liveness
 
-_BUILTINS = {"len": len, "min": min, "max": max, "float": float}
+_BUILTINS = {"len": len, "min": min, "max": max, "float": float, "int": int}
 _ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
@@ -53,18 +53,33 @@ class Tables:
             first, *others = dict.fromkeys(found)
             self._formulas.conditions |= dict.fromkeys(f"{first} == {other}" for other in others)
             return first
-        if self._variables.has_helpers:
+        if self._variables.has_helpers or self._rounded() or not float(wanted).is_integer():
             raise Unmatched
-        if wanted > 1 and float(wanted).is_integer():
-            return text(self._formulas.simplified(self._formulas.choose_one(int(wanted), volumes)))
-        return _text(wanted)
+        if wanted in (0, 1):
+            return _text(wanted)
+        return text(self._formulas.simplified(self._formulas.choose_one(int(wanted), volumes)))
+
+    def _rounded(self) -> list[ast.Call]:
+        """The calls that have no spelling, and may give what is at hand by chance."""
+        return [
+            x
+            for x in self._outline.expressions
+            if isinstance(x, ast.Call) and ast.unparse(x.func) in ("abs", "max", "min", "round")
+        ]
 
     def pin(self, built_in: Container[float]) -> None:
         """Asserts the numbers that are built into an op, or go into a call with no spelling."""
         found = {node: (shown, x) for node, shown, x in self._evaluated({}, "'cpu'", False)}
-        for call in [x for x in self._outline.expressions if isinstance(x, ast.Call)]:
-            is_opaque = call not in found and _is_arithmetic(call.func)
-            given = [*call.args, *(x.value for x in call.keywords)]
+        for use in self._outline.expressions:
+            if isinstance(use, ast.Call):
+                is_opaque = use not in found and _is_arithmetic(use.func)
+                given = [*use.args, *(x.value for x in use.keywords)]
+            else:
+                given = built_in_operands(use)
+                is_power = isinstance(use, ast.BinOp) and isinstance(use.op, ast.Pow)
+                is_opaque = not is_power and all(
+                    x in found or isinstance(x, ast.Constant) for x in given
+                )
             for node in [x for each in given for x in getattr(each, "elts", [each]) if x in found]:
                 shown, value = found[node]
                 is_built_in = type(value) is float and value in built_in
@@ -74,6 +89,8 @@ class Tables:
 
     def table(self, wanted: HostArray, lanes: Sequence[Counter], device: str) -> ast.expr:
         """The expression for a table over these lanes, and perhaps over dimensions of its own."""
+        if any(x.name in liveness.mentioned(self._rounded()) for x in lanes):
+            raise Unmatched
         data = torch.as_tensor(np.array(wanted.data))
         places = {x.name: (x, len(lanes) - 1 - k) for k, x in enumerate(lanes)}
         found = {
@@ -157,6 +174,10 @@ class _Spelling:
                     code = f"torch.{name}(torch.as_tensor(x, dtype=torch.float64))"
                     code = code if self._places else f"float({code})"
                     return parsed(code, x=self.of(x, is_float))
+            case ast.Call(ast.Attribute(ast.Name("math"), "log"), [x, base], []):
+                return self.of(parsed("math.log(x) / math.log(b)", x=x, b=base), is_float)
+            case ast.Call(ast.Name("int" | "float" as name), [x], []) if not self._places:
+                return parsed(f"{name}(x)", x=self.of(x))
             case ast.Call(ast.Name("int"), [x], []) | ast.Call(ast.Attribute(x, "item"), [], []):
                 return self.of(x)
         raise Unmatched

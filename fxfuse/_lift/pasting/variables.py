@@ -25,6 +25,8 @@ class Variables:
         self.values: dict[str, Any] = {}
         #: The variable for each tensor, and for each list of tensors, by their ids.
         self.names: dict[int | tuple[int, ...], str] = {}
+        #: The variables that held the same tensor as one of `names`, with that one.
+        self.aliases: dict[str, str] = {}
         #: Whether the loop can reach Python code of the user's, whose numbers are not in sight.
         self.has_helpers = False
         for name, value, path in found:
@@ -46,6 +48,10 @@ class Variables:
         if isinstance(value, FunctionType):
             self.has_helpers |= not packages.is_library(packages.of(value))
 
+    def _name(self, key: int | tuple[int, ...], name: str) -> None:
+        if (first := self.names.setdefault(key, name)) != name:
+            self.aliases[name] = first
+
     def _add(self, name: str, value: Any) -> None:
         if isinstance(value, torch.nn.Module):
             for module in value.modules():
@@ -54,10 +60,10 @@ class Variables:
                 steps = [f"[{x}]" if x.isdigit() else f".{x}" for x in own.split(".")]
                 self._add(name + "".join(steps), tensor)
         elif isinstance(value, torch.Tensor):
-            self.names.setdefault(id(value), name)
+            self._name(id(value), name)
             self.values[name] = _kept(value)
         elif type(value) in (list, tuple) and value and all(map(torch.is_tensor, value)):
-            self.names.setdefault(tuple(map(id, value)), name)
+            self._name(tuple(map(id, value)), name)
             self.values[name] = [_blank(x) for x in value]
         elif type(value) in (int, float) or _is_numeric(value):
             self.values[name] = copy.deepcopy(value)

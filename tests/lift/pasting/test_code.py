@@ -205,7 +205,38 @@ def hidden_size(x, log):
     return sum(scaled(row) for row in x)
 
 
-@pytest.mark.parametrize("loop", [stepped, logged, branching, hidden_size])
+def size_of_a_temporary(x, log):
+    return sum(row.sin() * row.sin().size(-1) ** -0.5 for row in x)
+
+
+def size_in_an_op(x, log):
+    return sum(row.roll(len(row.sin()) // 2) for row in x)
+
+
+SETTINGS = {"scale": 0.3}
+
+
+def looked_up(x, log):
+    return sum(row * SETTINGS["scale"] for row in x)
+
+
+def capped(x, log):
+    return sum(x[min(i, 30)].sin() for i in range(len(x)))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        stepped,
+        logged,
+        branching,
+        hidden_size,
+        size_of_a_temporary,
+        size_in_an_op,
+        looked_up,
+        capped,
+    ],
+)
 def test_there_is_no_code_for_what_would_not_carry_over(loop):
     assert row_of(loop, leaf(20, 3), {}).code is None
 
@@ -245,7 +276,40 @@ def tail(x, k, c):
     return sum(x[i, -k:].mean() for i in range(len(x)))
 
 
-@pytest.mark.parametrize("loop", [slope, magnitude, logarithm, tail])
+def head(x, k, c):
+    return sum(x[i, :k].mean() for i in range(len(x)))
+
+
+def converted(x, k, c):
+    return sum(row * (1.0 / float(len(x))) + int(c * 2) * 0.5 for row in x)
+
+
+def powers(x, k, c):
+    return sum(row**k * k + row.abs() ** c * c for row in x)
+
+
+def compared(x, k, c):
+    return sum(row * (c > 0) * c for row in x)
+
+
+def numbered(x, k, c):
+    return sum(row * i for i, row in enumerate(x, k))
+
+
+def test_variables_that_held_one_tensor_are_asserted_to():
+    def loop(x, y):
+        return torch.stack([x[i] * y[i] for i in range(len(x))])
+
+    x = leaf(20, 3)
+    function = pasted(row_of(loop, x, x).code)
+    assert_same(function(x=x, y=x), loop(x, x))
+    with pytest.raises(AssertionError):
+        function(x=x, y=leaf(20, 3))
+
+
+@pytest.mark.parametrize(
+    "loop", [slope, magnitude, logarithm, tail, head, converted, powers, compared, numbered]
+)
 def test_other_numbers_give_the_loops_result_or_fail_an_assertion(loop):
     function = pasted(row_of(loop, leaf(6, 5), 2, 2.0).code)
     for rows, k, c in [(6, 2, 2.0), (8, 2, 2.0), (6, 0, 2.0), (6, 7, 2.0), (6, 2, -0.7)]:
