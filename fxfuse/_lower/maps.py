@@ -64,7 +64,9 @@ def _broadcast(emit: Emitter, node: Node, lowered: Lowered) -> Node:
 
 def _adds_to_a_matmul(node: Node, values: Sequence[Node]) -> bool:
     call, operands = ir.call(node), ir.operands(node)
-    if call.op is not ops.ADD or call.kwargs or len(values) != 2 or len(ir.dims(node)) != 2:
+    # The deprecated `add(x, alpha, y)` has no keyword either.
+    is_plain = call.args == (OperandRef(0), OperandRef(1)) and not call.kwargs
+    if call.op is not ops.ADD or not is_plain or len(ir.dims(node)) != 2:
         return False
     at = int(values[0].target is not torch.mm)
     return (

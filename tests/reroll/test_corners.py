@@ -72,3 +72,15 @@ def test_gradient_through_a_full_max(name, way):
         fused = fxfuse.optimize(graph, (x,))
         assert "stack" not in fused.code
     assert_close(*(torch.autograd.grad(run(x).sum(), x) for run in (fused, f)))
+
+
+@pytest.mark.filterwarnings("ignore:This overload of add is deprecated")
+def test_positional_alpha_scales_an_added_product():
+    def f(x, w):
+        return torch.stack([torch.add(x[i], 2, x[i] @ w) for i in range(10)])
+
+    given = torch.randn(10, 3, requires_grad=True), torch.randn(3, 3, requires_grad=True)
+    fused = fxfuse.optimize(torch.fx.symbolic_trace(f), given)
+    assert "stack" not in fused.code
+    assert_close(fused(*given), f(*given))
+    assert_close(*(torch.autograd.grad(run(*given).sum(), given) for run in (fused, f)))
