@@ -348,12 +348,17 @@ def identical(nest: Nest, a: Value, b: Value) -> Value:
     if nest.heap.stand_ins and not (host.is_constant(a) or host.is_constant(b)):
         if any(id(host.sample(x)) in nest.heap.stand_ins for x in (a, b)):
             raise Refusal(Reason.SYNTAX, "`is` on values made in the loop")
-    if all(isinstance(host.sample(x), dict | list | set | tuple) for x in (a, b)):
-        # A replay's key has what containers hold, and not which of them are one.
+    if all(any(map(_is_keyed_by_value, host.distinct(x))) for x in (a, b)):
+        # A replay's key has what these objects hold, and not which of them are one.
         nest.read_log.can_replay = False
     if host.kind(a) == host.kind(b) in "if" and host.axes_in((a, b)):
         raise Refusal(Reason.SYNTAX, "`is` on numbers")
     return host.lanewise(nest.space, operator.is_, a, b)
+
+
+def _is_keyed_by_value(item: object) -> bool:
+    kinds = dict | list | set | tuple | str | int | float | complex | range | np.number
+    return isinstance(item, kinds) and type(item) is not bool
 
 
 def _are_apart(nest: Nest, a: View, b: View) -> bool:

@@ -66,6 +66,9 @@ def is_logged(value: Value, nest: Nest) -> TypeGuard[list[Any]]:
 
 def _read_again(function: Function, items: list[Any], key: Array | float) -> Array:
     keys = np.asarray(key)
+    if keys.dtype.kind == "f" and np.isnan(keys).any():
+        # A list finds a NaN by its identity, which an array does not keep.
+        raise Refusal(Reason.IRREGULAR)
     return np.array([function(items, key) for key in keys.ravel().tolist()]).reshape(keys.shape)
 
 

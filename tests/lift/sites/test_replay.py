@@ -335,3 +335,26 @@ def test_replay_notices_which_row_of_a_table_a_variable_holds(captures):
     for table in (rows, dict(enumerate(rows))):
         calls = [(leaf(3, 2), table, k) for k in (0, 0, 1)]
         assert captures_on_new_data(captures, f, *calls) == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: float("nan"), lambda: "-".join("ab"), lambda: int("1000")]
+)
+def test_an_equal_value_is_not_taken_for_the_same_object(make):
+    def scaled(x, value, marker):
+        return torch.stack([row * 2 if value is marker else row * 3 for row in x])
+
+    compiled, x, marker = fxfuse.compile(scaled, options=NEVER), leaf(4, 3), make()
+    for value in (marker, make(), marker):
+        with fusing():
+            got = observe(compiled, (x, value, marker))
+        assert_same(got, observe(scaled, (x, value, marker)))
+
+
+def test_a_nan_that_only_a_later_call_has_is_found_in_its_list():
+    def kept(x, weights):
+        return torch.stack([x[i] * (weights[i] in weights) for i in range(3)])
+
+    compiled, x = fxfuse.compile(kept, options=NEVER), leaf(3, 2)
+    for weights in ([0.1, 0.2, 0.3], [0.1, float("nan"), 0.3]):
+        assert_same(observe(compiled, (x, weights)), observe(kept, (x, weights)))
