@@ -57,6 +57,8 @@ class Selector:
             return self.lanes(term, picks)
         if self.has_states and terms.is_open(term):
             return self.lanes(term, picks)
+        # A pick that is the same in all lanes gives `read` no axis, so a recomputation has none.
+        picks = {axis: _simplified(pick) for axis, pick in picks.items()}
         read = gather(term, picks)
         self._shares = True
         return Term(

@@ -357,7 +357,7 @@ def identical(nest: Nest, a: Value, b: Value) -> Value:
 
 
 def _is_keyed_by_value(item: object) -> bool:
-    kinds = dict | list | set | tuple | str | int | float | complex | range | np.number
+    kinds = (dict, list, set, tuple, str, int, float, complex, range, np.number)
     return isinstance(item, kinds) and type(item) is not bool
 
 

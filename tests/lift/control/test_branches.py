@@ -43,3 +43,17 @@ def test_backward_from_one_result_skips_lanes_that_feed_only_the_other():
     x = torch.rand(N, 3, dtype=torch.float64) + 1
     x[0] = 0
     fused(f, x.requires_grad_())
+
+
+def test_a_value_that_a_single_iteration_of_two_loops_keeps():
+    def special_case(x, y):
+        out = []
+        for i in range(3):
+            for j in range(3):
+                special, v = (x[i] * y[j]).exp(), x[i] + y[j]
+                if i + j == 4:
+                    v = special
+                out.append(2 * v)
+        return torch.stack(out)
+
+    fused(special_case, leaf(3, 2), leaf(3, 2))
