@@ -188,11 +188,9 @@ class Attempts:
         if options != self._options or refusal is None:
             return None
         if refusal.reason is Reason.SMALL and type(refusal) is not Futile:
-            if (
-                (passed := self._passed) is None
-                or passed < SMALL_VISITS
-                or not passed % SMALL_VISITS
-            ):
+            rounds, place = divmod(self._passed or 0, SMALL_VISITS)
+            # A report gives the trip count, so it has to see it.
+            if not (rounds and place) or reports.current.get() is not None:
                 return None
         return refusal if self._known_refusal(0) is refusal else None
 

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -89,7 +90,8 @@ def test_a_short_loop_comes_to_run_untouched_and_is_still_fused_when_it_grows():
     counts = [python_calls(run, short) for _ in range(14)]
     assert min(counts[-3:]) < counts[4] - 3 * len(short)
     assert [run(long) for _ in range(7)] == [f(long)] * 7
-    assert fxfuse.explain(run, long).rows[0].reason is None
+    with mock.patch.object(torch.Tensor, "unbind", side_effect=AssertionError):
+        assert run(long) == 2 * len(long)
 
 
 @dataclasses.dataclass
