@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from fxfuse._base import internals
 from fxfuse._ops import table as ops
 from fxfuse._ops.properties import Op
@@ -30,12 +32,19 @@ def _is_over_all_dims(given: Given) -> bool:
     return given.keys() == {"self"}
 
 
+def _solves_across_ranks(given: Given) -> bool:
+    """If only one operand has batch dimensions, vmap may take the other's matrices for vectors."""
+    a, b = given["A"], given["B"]
+    return bool(a.dim() != b.dim() and a.shape[:-1] != b.shape)
+
+
 _CORNERS: dict[Op, Callable[[Given], object]] = {
     **dict.fromkeys(ops.SCALED_PRODUCTS, _scales_oddly),
     **dict.fromkeys((ops.MAX, ops.MIN, *ops.MEDIANS), _is_over_all_dims),
     **dict.fromkeys((ops.ARGMAX, ops.ARGMIN), lambda g: g.get("dim") is None and g.get("keepdim")),
     **dict.fromkeys((ops.SELECT_SCATTER, ops.INDEX_FILL), lambda g: True),
     **dict.fromkeys(ops.STRIDED, lambda g: g.get("storage_offset") is not None),
+    ops.op_of(torch.linalg.solve_ex): _solves_across_ranks,
     ops.INDEX_SELECT: lambda g: not g["index"].dim(),
     ops.ROLL: lambda g: not g["self"].dim(),
     # These gradients depend on which rows one call looks up.

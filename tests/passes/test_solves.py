@@ -3,7 +3,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from fxfuse.passes import solves
-from tests.helpers import leaf
+from tests.helpers import fused, leaf
 from tests.passes.stages import rewritten
 
 SOLVES = {
@@ -53,3 +53,31 @@ def test_solve_from_the_right_stays():
         return torch.stack([torch.linalg.solve(a[0], side, left=False) for side in b])
 
     assert rewritten(solves.lanes_to_columns, loop, matrices(1), leaf(12, 3, 3)) is None
+
+
+def test_batch_of_matrices_shares_each_right_side():
+    def loop(a, b):
+        return torch.stack([torch.linalg.solve(a, side) for side in b])
+
+    fused(loop, matrices(2), leaf(2, 3, 2))
+    fused(loop, matrices(3), leaf(3, 3, 2))
+
+
+def test_right_side_with_a_batch_keeps_its_shape():
+    def loop(a, b):
+        return torch.stack([torch.linalg.solve(matrix, side) for matrix in a for side in b])
+
+    fused(loop, matrices(3), leaf(3, 1, 3, 3))
+
+
+def test_each_factorisation_keeps_its_own_pivots():
+    def loop(a, b):
+        found = []
+        for matrix in a:
+            factors, pivots = torch.linalg.lu_factor(matrix)
+            for side in b:
+                found.append(torch.linalg.lu_solve(factors, pivots, side))
+        return torch.stack(found)
+
+    swapped = torch.stack([x.roll(k, 0) for k, x in enumerate(matrices(3).detach())])
+    fused(loop, swapped.requires_grad_(), leaf(4, 3, 2))

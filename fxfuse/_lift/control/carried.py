@@ -266,6 +266,7 @@ def is_only_updated(carry: Carry, end: Value) -> bool:
 
 def check_fold(carry: Carry, start: Value, end: Value, is_live: bool) -> None:
     """Marks variables as needed, unless what the iterations do to this one can wait."""
+    carry.needed |= carry.updated and carry.is_shared
     if type(end) is not Carried or end.carry is not carry:
         carry.needed |= carry.is_tested
         # `+=` changes whatever tensor or list an earlier iteration has left in the variable.

@@ -261,7 +261,7 @@ class Lifted:
         after = {name: self._after(name, ends.get(name, UNBOUND)) for name in self.carries}
         if nest.incomplete:
             after |= {name: UNKNOWN for name, value in ends.items() if value is UNKNOWN}
-        self.cells.finish(after)
+        self.cells.finish(self.before | after)
         frame.variables = self.cells.visible(self.before | after)
 
     def _pass(self, tensors: Variables) -> Variables:

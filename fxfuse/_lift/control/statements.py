@@ -157,16 +157,22 @@ def _assign(frame: Frame, node: ast.Assign) -> bool:
         if not any(
             isinstance(n, ast.Starred | ast.Tuple | ast.List) for n in first.elts + node.value.elts
         ):
-            return assign(
-                frame, first, tuple([evaluate_or_carried(frame, item) for item in node.value.elts])
-            )
+            return assign(frame, first, tuple([_bound(frame, node, x) for x in node.value.elts]))
     if isinstance(first, ast.Tuple) and isinstance(node.value, ast.ListComp | ast.GeneratorExp):
         # The items get names of their own, so they had better not be lanes of one buffer.
         frame.facts.loop(frame.facts.as_loop(node.value)).unroll = True
-    value = evaluate_or_carried(frame, node.value)
+    value = _bound(frame, node, node.value)
     for target in node.targets:
         assign(frame, target, value)
     return True
+
+
+def _bound(frame: Frame, statement: ast.Assign | ast.AnnAssign, node: ast.expr) -> Value:
+    """A value to assign. After `alias = total`, `alias += x` changes both if they are a tensor."""
+    value = evaluate_or_carried(frame, node)
+    if type(value) is Carried and frame.facts.may_share(statement, node):
+        value.carry.is_shared = True
+    return value
 
 
 def _operand(frame: Frame, node: ast.expr, begun: Mark, ended: Mark) -> Value:
@@ -207,7 +213,7 @@ def _extreme(frame: Frame, node: ast.Assign, other: ast.expr) -> bool:
 
 
 def _annotated(frame: Frame, node: ast.AnnAssign) -> bool:
-    return node.value is None or assign(frame, node.target, evaluate_or_carried(frame, node.value))
+    return node.value is None or assign(frame, node.target, _bound(frame, node, node.value))
 
 
 def _augmented(frame: Frame, node: ast.AugAssign) -> bool:

@@ -215,7 +215,10 @@ def _best_element(nest: Nest, vector: Value, beats: Function) -> Value:
     if (rows.dtype.kind != "f" and extent) or not np.isfinite(best).all():
         items = sequences.series(nest, vector)
         return items.item(_winner(nest, items, beats))
-    return indexing.get(nest, extents.parts(nest, vector)[0], ax.table(places, lanes))
+    winner = indexing.get(nest, extents.parts(nest, vector)[0], ax.table(places, lanes))
+    # Python gets the elements from `unbind`, whose views autograd does not let change.
+    extents.parts(nest, winner)[0].locked = True
+    return winner
 
 
 def _best_of_a_state(nest: Nest, vector: Value, is_greatest: bool) -> Value:

@@ -81,6 +81,8 @@ class Exports:
         self.last_items: list[LastItem] = []
         self._stacks: dict[Buffer, int] = {}
         self._new_lists: list[LaneList] = []
+        #: The ids of the user's lists that may get a placeholder, or only their last item.
+        self._abridged: set[int] = set()
         self._name = ""
         self._claimed: set[Buffer] = set()
         self.lanes = Items(nest, self._rows)
@@ -113,8 +115,12 @@ class Exports:
             raise Refusal(Reason.ESCAPE, "another result's gradient passes through it")
 
     def check_lists(self) -> None:
-        """A new list that also leaves within another object would become two."""
-        if any(made.real is not None for made in self._new_lists):
+        """A new list that also leaves within another object would become two.
+
+        And after `self.kept = rows` in the loop, the `Fate` of `rows` misses some of its readers.
+        """
+        is_doubled = any(made.real is not None for made in self._new_lists)
+        if is_doubled or not self._abridged.isdisjoint(self.lanes.leaving):
             raise Refusal(Reason.ESCAPE, "a list is also held by another object")
 
     def _claim(self, buffer: Buffer, lasts: bool = True) -> bool:
@@ -183,10 +189,9 @@ class Exports:
 
     def items(self, name: str, made: LaneList, target: list[Value], fate: Fate) -> None:
         """Exports what was appended to a real list."""
-        nest = self.nest
         if made.entries or made.items:
             maker = self._last(name, made) if fate.last_only else self._appended(name, made, fate)
-            self.listed.append(Export(maker, makers.extend, nest.object_index(target)))
+            self._extend(target, maker, makers.extend, fate)
 
     def first_items(self, name: str, made: LaneList, target: list[Value], fate: Fate) -> None:
         """Exports what was inserted, one item before the other, at the front of a real list."""
@@ -194,8 +199,12 @@ class Exports:
         if made.entries or made.items:
             items = sequences.reversed_items(nest, sequences.series(nest, made))
             maker = self._appended(name, sequences.as_list(nest, items), fate)
-            deliver = functools.partial(makers.extend, front=True)
-            self.listed.append(Export(maker, deliver, nest.object_index(target)))
+            self._extend(target, maker, functools.partial(makers.extend, front=True), fate)
+
+    def _extend(self, target: list[Value], maker: Maker, deliver: Deliver, fate: Fate) -> None:
+        if fate.only_consumed or fate.last_only:
+            self._abridged.add(id(target))
+        self.listed.append(Export(maker, deliver, self.nest.object_index(target)))
 
     def _last(self, name: str, made: LaneList) -> Maker:
         """A list of all items would send its gradients through the graph in a pass of their own."""

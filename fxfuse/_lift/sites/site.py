@@ -190,7 +190,8 @@ class LoopSite:
                 return Fate()
             ends = [node, node.body[-1]] if goes_on else [node]
             only_consumed = all(facts.is_only_consumed(name, end) for end in ends)
-            consumed_next = only_consumed and not goes_on and facts.is_consumed_next(name, node)
+            is_over = not goes_on and not node.orelse
+            consumed_next = only_consumed and is_over and facts.is_consumed_next(name, node)
             if any(type(x.value) is View and x.value.buffer in kept for x in made.entries):
                 # A variable holds one of the items, so that has to be a real tensor.
                 only_consumed = consumed_next

@@ -301,6 +301,8 @@ class Carry:
     needed: bool = False
     #: Whether `+=` was applied to what came before.
     updated: bool = False
+    #: Whether the value was given a second name, which would see such an update.
+    is_shared: bool = False
     #: Whether it starts as something other than None, and whether an iteration relied on that.
     is_set: bool = False
     is_tested: bool = False

@@ -188,6 +188,17 @@ class Facts:
             )
         return self._updates[node]
 
+    def may_share(self, node: ast.Assign | ast.AnnAssign, part: ast.expr) -> bool:
+        """Whether a part of an assignment's value may have two names afterwards."""
+        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+        match targets, part:
+            case [_], ast.IfExp(_, body, orelse):
+                return self.may_share(node, body) or self.may_share(node, orelse)
+            case [ast.Name(target)], ast.Name(name) if name in self.locals:
+                live = self.live_after(node)
+                return name != target and (live is None or name in live)
+        return len(targets) > 1 or not isinstance(part, ast.BinOp)
+
     def meets_itself(self, node: ast.Assign) -> ast.expr | None:
         """The other argument, if a statement is like `a[i] = torch.maximum(a[i], other)`."""
         match node:

@@ -292,3 +292,17 @@ def test_padding_value_that_the_dtype_cannot_hold():
         return torch.stack([F.pad(x[i, :n], (0, N - n), value=-100) for i, n in enumerate(LENGTHS)])
 
     raises_as_eager(padded, torch.ones(N, N, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_the_winner_of_a_python_max_cannot_change_under_autograd(step):
+    def raised(x):
+        found = []
+        for i in range(len(x)):
+            best = max(x[i, : 2 + step * i] * 2)
+            best += 1
+            found.append(best)
+        return found
+
+    raises_as_eager(raised, leaf(6, 8))
+    same_as_eager(raised, torch.randn(6, 8))

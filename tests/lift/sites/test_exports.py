@@ -338,3 +338,59 @@ def test_locals_lists_only_the_users_variables():
         return torch.stack([row + 1 for row in doubled]), sorted(locals())
 
     same_as_eager(f, leaf(N, 2))
+
+
+def test_a_list_that_the_loop_stores_elsewhere_has_all_its_items():
+    def stacks(x):
+        outputs, history = [], {}
+        for row in x:
+            outputs.append(row * 2)
+            history["outputs"] = outputs
+        return torch.stack(outputs), history
+
+    def reads_the_last(x):
+        losses, history = [], {}
+        for row in x:
+            losses.append(row.square().sum())
+            history["losses"] = losses
+        return losses[-1], history
+
+    def inserts(x):
+        outputs = []
+        for i in range(len(x)):
+            outputs.insert(0, x[i] * 2)
+            kept = i, outputs
+        return torch.stack(outputs), kept
+
+    def returns_it(x):
+        outputs, history = [], {}
+        for row in x:
+            outputs.append(row * 2)
+            history["outputs"] = outputs
+        return outputs, history
+
+    for f in (stacks, reads_the_last, inserts):
+        assert left(f, leaf(N, 2))
+    fused(returns_it, leaf(N, 2))
+
+
+def test_an_else_clause_runs_before_the_items_are_stacked():
+    def changes_the_source(x):
+        y, kept = x * 1, []
+        for i in range(len(y)):
+            kept.append(y[i].clone())
+        else:
+            y *= 2
+        return torch.stack(kept)
+
+    def changes_an_item(x):
+        kept = []
+        for row in x:
+            last = row * 2
+            kept.append(last)
+        else:
+            last *= 2
+        return torch.stack(kept)
+
+    fused(changes_the_source, leaf(N, 2))
+    fused(changes_an_item, leaf(N, 2))

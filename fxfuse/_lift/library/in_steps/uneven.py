@@ -213,8 +213,8 @@ def _interpolate(x, size=None, scale_factor=None, mode="nearest", align_corners=
     require(mode in ("linear", "bilinear", "trilinear") and scale_factor is None)
     require(not any(others.values()) and x.dtype in (torch.float32, torch.float64))
     sizes = (size,) * (x.dim() - 2) if isinstance(size, int) else tuple(size)
-    # torch copies a tensor that has the size already, and so keeps its infinities.
-    is_copied = torch.tensor(x.shape[2:] == sizes, device=x.device)
+    # A GPU copies a tensor that has the size already, and so keeps its infinities.
+    is_copied = torch.tensor(x.shape[2:] == sizes and x.device.type != "cpu", device=x.device)
     for d in range(2, x.dim()):
         old, new = x.shape[d], sizes[d - 2]
         # Positions are rounded as in torch's multiply-add, which shows in a long signal.
