@@ -50,10 +50,13 @@ def _target(call: Call) -> str | Function:
 
 def _broadcast(emit: Emitter, node: Node, lowered: Lowered) -> Node:
     call, operands = ir.call(node), ir.operands(node)
-    values = []
+    values, form = [], ir.type_of(node)
+    # The gradient of a clamp between two tensors raises if their masks differ in shape.
+    is_expanded = call.op is ops.CLAMP and len(operands) == 3 and form.needs_grad
     for x in operands:
-        padding = [Dim(1) for _ in range(ir.type_of(node).rank - ir.type_of(x).rank)]
-        values.append(emit.align(lowered(x), ir.dims(x), [*ir.lanes(node), *padding, *ir.own(x)]))
+        padding = [Dim(1) for _ in range(form.rank - ir.type_of(x).rank)]
+        place = emit.arrange if is_expanded and ir.type_of(x).dtype is form.dtype else emit.align
+        values.append(place(lowered(x), ir.dims(x), [*ir.lanes(node), *padding, *ir.own(x)]))
     if _adds_to_a_matmul(node, values):
         product, other = values if values[0].target is torch.mm else values[::-1]
         return emit(torch.addmm, other, *product.args)

@@ -143,7 +143,8 @@ rows(
 )
 MAXIMUM = row("maximum", Family.POINTWISE, _PROMOTING)
 MINIMUM = row("minimum", Family.POINTWISE, _PROMOTING)
-rows("fmax fmin copysign clamp|clip clamp_min clamp_max addcmul", Family.POINTWISE, _PROMOTING)
+CLAMP = row("clamp|clip", Family.POINTWISE, _PROMOTING)
+rows("fmax fmin copysign clamp_min clamp_max addcmul", Family.POINTWISE, _PROMOTING)
 LOGADDEXP = row("logaddexp", Family.POINTWISE, _PROMOTING | Trait.STEEP)
 rows("atan2|arctan2 hypot xlogy addcdiv", Family.POINTWISE, _PROMOTING | Trait.STEEP)
 rows(

@@ -230,3 +230,18 @@ def test_result_with_no_derivative_that_backward_does_not_reach():
         return steps.detach(), torch.autograd.grad(loss, x)
 
     alike(quantised, scenario)
+
+
+@pytest.mark.parametrize(
+    "clamp",
+    [
+        lambda x, low, high: x[0].clamp(low[0], high),
+        lambda x, low, high: torch.clamp(x[0], low[0], max=high),
+        lambda x, low, high: x[0].clip(high - 1, low[0]),
+    ],
+)
+def test_clamp_where_only_one_bound_varies(clamp):
+    def loop(x, low, high):
+        return torch.stack([clamp(x, low, row) for row in high])
+
+    fused(loop, leaf(1, 4), leaf(1, 4), leaf(6, 4))
