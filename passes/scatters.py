@@ -35,7 +35,7 @@ def _is_zeros(node: Node) -> bool:
         return False
     call = ir.call(node)
     if call.function is torch.full:
-        return type(fill := call.args[-1]) is Literal and fill.value == 0
+        return any(type(fill) is Literal and fill.value == 0 for fill in call.args[1:])
     return call.op.family is Family.FACTORY and call.op.identity == 0
 
 

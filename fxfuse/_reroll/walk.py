@@ -30,6 +30,7 @@ from fxfuse._reroll.values import (
 _ARITHMETIC = frozenset(
     getattr(operator, n) for n in "add sub mul floordiv truediv mod neg".split()
 )
+_ALONG_ONE_DIM = (ops.SELECT, ops.SLICE, ops.NARROW, ops.SELECT_SCATTER, ops.SLICE_SCATTER)
 #: How a size is printed if it is a product of dynamic sizes and a constant.
 _PRODUCT = re.compile(r"-?\w+(\*+\w+)*")
 
@@ -70,6 +71,8 @@ def _understood(
     ):
         return patched
     if args and type(target := args[0]) is StridedView:
+        if _moves_with_a_size(node, ops.op_of(function), args, kwargs):
+            raise Opaque
         if rule := stores.RULES.get(ops.op_of(function)):
             return rule(reader, node, target, args[1:], kwargs)
         if functional := ops.out_of_place(function):
@@ -94,6 +97,40 @@ def _agrees(found: Value | TensorType, recorded: object) -> bool:
         size = str(recorded)
         return str(found) == size if size.isdigit() else bool(_PRODUCT.fullmatch(size))
     return True
+
+
+def _moves_with_a_size(node: Node, op: Op, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the elements that an index picks depend on a dynamic size, unseen by `_agrees`.
+
+    With 13 for `n`, `x[-1]` seems to be apart from `x[2]`. And `x[:32] = 0` seems to fill all of
+    `x`, with no result whose traced size would tell otherwise.
+    """
+    example = calls.recorded(node.all_input_nodes[0])
+    shape = example.shape if isinstance(example, torch.Tensor) else ()
+    dynamic = [d for d, size in enumerate(shape) if not str(size).isdigit()]
+    if not dynamic:
+        return False
+    if op in (ops.GETITEM, ops.SETITEM):
+        parts = [x for x in (args[1] if type(args[1]) is tuple else args[1:2]) if x is not None]
+        if ... in parts:
+            at = parts.index(...)
+            parts[at : at + 1] = [slice(None)] * (len(shape) - len(parts) + 1)
+        used = [parts[d] for d in dynamic if d < len(parts)]
+        if op is ops.SETITEM and any(type(x) is slice and x != slice(None) for x in used):
+            return True
+        return _counts_from_the_end(used)
+    if op not in _ALONG_ONE_DIM or type(dim := op.dim(args, kwargs) or 0) is not int:
+        return False
+    places = [*args[(op.dim_at or 0) + 1 :], *(x for name, x in kwargs.items() if name != "dim")]
+    return dim % len(shape) in dynamic and _counts_from_the_end(places)
+
+
+def _counts_from_the_end(index: Value) -> bool:
+    if type(index) is slice:
+        return _counts_from_the_end([index.start, index.stop])
+    if type(index) is list:
+        return any(map(_counts_from_the_end, index))
+    return type(index) is int and index < 0
 
 
 def _pure(reader: Reader, node: Node, function: Function, args: Args, kwargs: Kwargs) -> Value:

@@ -2,7 +2,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from fxfuse.passes import scatters
-from tests.helpers import leaf
+from tests.helpers import fused, leaf
 from tests.passes.stages import rewritten
 
 
@@ -111,3 +111,15 @@ take_1[i:8, j:3] = take(x0[i, j])
 zeros[i:12] = zeros()
 put_1[i:12] = put(zeros[x1[j, k]] += take_1[j, k])""",
     )
+
+
+def test_sum_of_stores_into_a_tensor_filled_by_keywords():
+    def f(x):
+        total = 0
+        for i in range(6):
+            row = torch.full(size=(6,), fill_value=2.0, dtype=x.dtype)
+            row[i] = x[i]
+            total = total + row
+        return total
+
+    fused(f, leaf(6))

@@ -84,3 +84,45 @@ def test_positional_alpha_scales_an_added_product():
     assert "stack" not in fused.code
     assert_close(fused(*given), f(*given))
     assert_close(*(torch.autograd.grad(run(*given).sum(), given) for run in (fused, f)))
+
+
+def fill_prefix(x):
+    out = x.clone()
+    for i in range(10):
+        out[i, :20] = x[i].sum()
+    return out
+
+
+def fill_short_prefix(x):
+    out = x.clone()
+    for i in range(10):
+        out[i, ..., :5] = 0.0
+    return out
+
+
+def clear_last(x):
+    rows = []
+    for i in range(10):
+        row = x[i].clone()
+        row[-1] = 0.0
+        rows.append(row[2] * 2)
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("way", ["export", "dynamo"])
+@pytest.mark.parametrize(
+    ("f", "size"), [(fill_prefix, 30), (fill_short_prefix, 3), (clear_last, 3)]
+)
+def test_store_whose_place_depends_on_a_dynamic_size(f, size, way):
+    x = torch.randn(10, 48)
+    if way == "export":
+        graph = torch.export.export(Wrap(f), (x,), dynamic_shapes=({1: Dim.AUTO},)).module()
+        run = fxfuse.optimize(graph, (x,))
+    else:
+        torch._dynamo.reset()
+        torch._dynamo.maybe_mark_dynamic(x, 1)
+        run = torch.compile(f, backend=lambda graph, given: fxfuse.optimize(graph, tuple(given)))
+    # Export has fixed that a slice lies within its dimension.
+    others = [] if (way, f) == ("export", fill_short_prefix) else [torch.randn(10, size)]
+    for given in (x, *others):
+        assert_close(run(given), f(given))
