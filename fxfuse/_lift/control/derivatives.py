@@ -25,6 +25,7 @@ from fxfuse._lift.state import branches, fetch, heap, memory, sequences
 from fxfuse._lift.state.nest import Derivative, Nest
 from fxfuse._lift.state.values import Buffer, Value, View
 from fxfuse._ops import table as ops
+from fxfuse._ops.call import Call
 from fxfuse._ops.lanewise import Lanewise
 
 
@@ -176,12 +177,18 @@ def _reads(nest: Nest, view: View, needed: Sequence[Term]) -> list[Term]:
             return takes
     elif memory.is_own(nest, view) and type(op := term.op) is terms.Map:
         is_leaf = buffer.borrowed and buffer.frozen
-        is_made = buffer.maker is not None and buffer.maker[0].function is op.call.function
+        is_made = buffer.maker is not None and _has_made(*buffer.maker[:2], op, term)
         # A branch computes its lanes of a term again, from the same call.
         twins = [x for x in needed if type(x.op) is terms.Map and x.op.call is op.call]
         if (is_leaf or is_made) and twins in ([], [term]):
             return twins
     raise _refusal("with respect to a view or a copy")
+
+
+def _has_made(call: Call, operands: Sequence[object], op: terms.Map, term: Term) -> bool:
+    """Whether a call has computed the term. One that only copies has passed on its operand's."""
+    is_copy = any(type(x) is View and x.buffer.term is term for x in operands)
+    return call.function is op.call.function and not is_copy
 
 
 def _rebuilt(term: Term, args: Sequence[Term], lanes: Axes) -> Term:

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Container, Iterator, Sequence
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from fxfuse._lift.library import torch_polyfills
 from fxfuse._lift.state import branches, cells, frames, host, memory, timeline
 from fxfuse._lift.state.nest import Mark, Nest
 from fxfuse._lift.state.values import LaneChoice, Value, View
+from fxfuse._lift.syntax import source
 from fxfuse._lower import custom
 from fxfuse._lower.plan import plan_for
 from fxfuse._ops import table as ops
@@ -51,12 +52,15 @@ class _Globals:
 def _globals(function: FunctionType) -> _Globals:
     """Eager reads them in the backward pass, so anything that could change unseen is refused."""
     seen, found = inspect.getclosurevars(function), []
-    for name, value in (*seen.globals.items(), *seen.nonlocals.items()):
+    # `inspect` does not look into comprehensions and inner functions.
+    inner = [source.names(x) for x in function.__code__.co_consts if type(x) is CodeType]
+    nested = {n: function.__globals__[n] for x in inner for n in x & function.__globals__.keys()}
+    for name, value in sorted({**nested, **seen.globals, **seen.nonlocals}.items()):
         if host.is_constant(value):
             found.append((name, value))
         elif not _is_fixed(value):
             raise Refusal(Reason.CALL, f"{function.__qualname__} reads {name}")
-    if "is_grad_enabled" in function.__code__.co_names:
+    if "is_grad_enabled" in source.names(function.__code__):
         raise Refusal(Reason.CALL, f"{function.__qualname__} reads the grad mode")
     return _Globals(function, tuple(found))
 
@@ -71,16 +75,25 @@ def _is_fixed(value: object) -> bool:
 
 def apply(nest: Nest, kind: Any, /, *args: Value) -> Value:
     """`kind.apply(*args)`."""
-    halves, call = (kind.forward, kind.backward), nest.interpreter.call
+    halves, call = (kind.forward, kind.setup_context, kind.backward), nest.interpreter.call
     if nest.ambient.autocast or not all(type(half) is FunctionType for half in halves):
         raise Refusal(Reason.CALL, kind.__name__)
+    takes_context = kind.setup_context is torch.autograd.Function.setup_context
+    filler = kind.forward if takes_context else kind.setup_context
+    has_grad = nest.grad_enabled and torch.is_grad_enabled()
+    if not has_grad and "needs_input_grad" in source.names(filler.__code__):
+        # Eager sets these flags under `no_grad` too, where no term has them.
+        raise Refusal(Reason.CALL, f"{kind.__name__} reads needs_input_grad under no_grad")
+    if not takes_context and (missing := kind.forward.__code__.co_argcount - len(args)) > 0:
+        # The defaults count as inputs. If there are too few, the call is refused below.
+        args += (kind.forward.__defaults__ or ())[-missing:]
     args = tuple([memory.view_of(nest, x) if memory.is_tensor(nest, x) else x for x in args])
     inputs = {k: memory.read(nest, x) for k, x in enumerate(args) if type(x) is View}
     trained = {k: term for k, term in inputs.items() if term.needs_grad}
     flags = tuple([k in trained for k in range(len(args))])
     context, mark = call(nest, torch_polyfills.Context, (flags,), {}), nest.mark()
     with nest.with_grad(False):
-        if kind.setup_context is torch.autograd.Function.setup_context:
+        if takes_context:
             returned = call(nest, kind.forward, (context, *args), {})
         else:
             returned = call(nest, kind.forward, args, {})

@@ -410,3 +410,72 @@ def test_backward_sees_a_later_change_of_a_list_on_ctx():
         return total
 
     assert left(loop, leaf(6, 3))
+
+
+def test_a_global_that_only_a_comprehension_reads_is_watched_too(monkeypatch):
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return x + y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return tuple(grad * WIDTH for _ in range(2))
+
+    def f(x, w):
+        return torch.stack([Both.apply(x[i], w) for i in range(N)])
+
+    fused(f, leaf(N, 3), leaf(3))
+    result = fxfuse.compile(f, options=NEVER)(leaf(N, 3), leaf(3))
+    monkeypatch.setitem(globals(), "WIDTH", 2.0)
+    with pytest.raises(RuntimeError, match="has changed since the forward pass"):
+        result.sum().backward()
+
+
+def test_setup_context_gets_the_defaults_of_forward():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(x, scale=2.0):
+            return x * scale
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.scale = inputs[-1]
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.scale, None
+
+    def f(x):
+        return torch.stack([Scaled.apply(x[i]) + Scaled.apply(x[i], 3.0) for i in range(N)])
+
+    fused(f, leaf(N, 3))
+
+
+def test_a_forward_half_that_reads_its_flags_under_no_grad_is_left():
+    class Flagged(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * (2 if ctx.needs_input_grad[0] else 3)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    def f(x, w):
+        with torch.no_grad():
+            return torch.stack([Flagged.apply(w) * x[i] for i in range(N)])
+
+    assert left(f, leaf(N, 3), leaf(3))
+
+
+def test_a_copy_of_a_cast_is_told_from_the_cast():
+    def f(x):
+        found = []
+        for i in range(N):
+            cast = x[i].float()
+            copied = cast.to(torch.float32, copy=True)
+            found.append(torch.autograd.grad((cast.sin() * copied).sum(), copied)[0])
+        return torch.stack(found)
+
+    assert left(f, leaf(N, 3))
