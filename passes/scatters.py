@@ -92,7 +92,8 @@ def covering_assign_to_reshape(node: Node) -> Node | None:
     in_place = store.commit or store.add
     if in_place and tuple(order) == access.labels and all(len(run or ()) == 1 for run in runs):
         return None
-    if not in_place and result.needs_grad and not ir.type_of(value).needs_grad:
+    # Old values that need a gradient get one of zeros, which a reshape would turn into None.
+    if not in_place and ir.type_of(store.base).needs_grad:
         return None
     filled = ir.reshape(ir.arrange(value, access.labels, ir.type_of(value).over(order)), result)
     if not in_place:

@@ -81,7 +81,7 @@ def call(nest: Nest, function: Function, args: Args, kwargs: Kwargs) -> Value:
         return plain.real_tensors(nest, value)
 
     def once(*given: Any) -> Any:
-        given = tuple([_read_only(x) if type(x) is np.ndarray else x for x in given])
+        given = tuple(map(_protected, given))
         return function(*given[:count], **dict(zip(names, given[count:], strict=True)))
 
     def once_for_each_tensor(*given: Any) -> Any:
@@ -141,6 +141,13 @@ def _argument(nest: Nest, value: Value, tensors: plain.Convert) -> Value:
     if value is min or value is max or isinstance(value, np.dtype | re.Pattern | _LEGACY_TYPE):
         return value
     return host.one_type(nest.space, plain.plain(nest, plain.drained(nest, value), tensors))
+
+
+def _protected(argument: Any) -> Any:
+    """The argument with its arrays read-only. A ufunc takes a tuple of them as `out`."""
+    if type(argument) is tuple and np.ndarray in map(type, argument):
+        return tuple(map(_protected, argument))
+    return _read_only(argument) if type(argument) is np.ndarray else argument
 
 
 def _read_only(array: Array) -> Array:

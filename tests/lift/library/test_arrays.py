@@ -73,3 +73,14 @@ def test_from_numpy_rejects_a_scalar():
         return [x[i] * torch.from_numpy(scales[i]) for i in range(9)]
 
     assert raises_as_eager(f, torch.randn(9, 2)) == {"raises"}
+
+
+def test_ufunc_writes_to_a_tuple_of_outputs():
+    def split(x):
+        parts, wholes, rows = np.zeros((6, 3)), np.zeros((6, 3)), []
+        for i in range(len(x)):
+            np.modf(np.arange(3) + i / 4, out=(parts[i], wholes[i]))
+            rows.append(x[i] * 2)
+        return torch.stack(rows) * torch.from_numpy(parts + wholes)
+
+    same_as_eager(split, leaf(6, 3))

@@ -220,3 +220,16 @@ def test_a_few_long_segments_cost_what_their_elements_cost(body, monkeypatch):
         return elements_made(monkeypatch, f, leaf(bounds[-1], 3), bounds)
 
     assert made([2, 3] * 500 + [2500]) < 4 * made([4, 6] * 500)
+
+
+@pytest.mark.parametrize("lengths", [[5] * 12, [1, 2, 3] * 3 + [900, 4, 5]])
+def test_tensor_that_is_overwritten_whole_hands_zeros_to_its_source(lengths):
+    def overwritten(x, w):
+        rows = []
+        for i, length in enumerate(lengths):
+            row = x[i, :length] * 2
+            row[:] = w[i]
+            rows.append(row)
+        return rows
+
+    fused(overwritten, leaf(12, 900, 3), leaf(12, 3))
