@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dis
+import functools
 import inspect
 import os
 import random
@@ -31,6 +32,9 @@ Recompile: type[Exception] = dynamo.exc.RecompileError
 
 #: Whether Inductor's CPU kernels keep a rounding to half precision. Those of 2.11 do not.
 ROUNDS_ON_THE_CPU = bool(torch.__version__ >= "2.13")
+
+
+_DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 
 
 #: The functions through which a library passes a call on to the user's code.
@@ -171,6 +175,44 @@ def keeping_validation() -> Iterator[None]:
 def guarding_hooks() -> Any:
     """A block in which Dynamo guards on a module's hooks, so that it sees one that comes later."""
     return dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+@contextlib.contextmanager
+def guarding_aliases() -> Iterator[None]:
+    """A block in which Dynamo guards on an argument that is also a global.
+
+    It takes the two for one input, and by itself never checks that they still are. For
+    `kernel = lambda a: a @ train.T`, the graph of `kernel(train)` would serve `kernel(test)` too.
+    """
+    builder, source = dynamo.variables.builder, dynamo.source
+    usual = builder.make_dupe_guard
+
+    def guard(found: Any, earlier: Any) -> Any:
+        both = (found, earlier) if earlier else ()
+        if any(map(source.is_from_local_source, both)):
+            if any(map(source.is_from_global_source, both)):
+                check = dynamo.guards.GuardBuilder.DUPLICATE_INPUT
+                return functools.partial(check, source_b=earlier)
+        return usual(found, earlier)
+
+    builder.make_dupe_guard = guard
+    try:
+        yield
+    finally:
+        builder.make_dupe_guard = usual
+
+
+def guard_dicts() -> None:
+    """Has Dynamo guard on the keys of each dict that it has just traced, and on their order.
+
+    By itself it misses the order in `**kwargs`, `{**d}` and `d.copy()`, among others.
+    """
+    output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    effects, guards = output.side_effects, dynamo.guards
+    for x in effects.keepalive:
+        if type(x) in _DICTS and x and x in effects and (source := effects[x].source):
+            guards.install_guard(source.make_guard(guards.GuardBuilder.DICT_KEYS_MATCH))
+            output.guard_on_key_order.add(source)
 
 
 def without_recompiling() -> Any:

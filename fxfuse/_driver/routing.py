@@ -72,6 +72,7 @@ def _compile(options: Options, graph: GraphModule, inputs: Sequence[Argument]) -
     # The call that was watched may have taken another path.
     if compilers.has_misread():
         raise RuntimeError("Dynamo would change what this code does")
+    compilers.guard_dicts()
     return graph_backend.compile_graph(options, graph, is_optional=True)
 
 
@@ -182,7 +183,12 @@ class Route(Generic[T]):
                 )
         if may_compile:
             self._watched, self._compiles = None, self._compiles + 1
-            with reports.compiling(), compilers.guarding_hooks(), compilers.keeping_validation():
+            with (
+                reports.compiling(),
+                compilers.guarding_hooks(),
+                compilers.guarding_aliases(),
+                compilers.keeping_validation(),
+            ):
                 return self._compiled(target, *arguments.args, **arguments.kwargs)
         with compilers.without_recompiling():
             return self._compiled(target, *arguments.args, **arguments.kwargs)

@@ -353,3 +353,41 @@ def test_sets_of_torchs_own_do_not_keep_code_from_dynamo(routed):
     for _ in range(3):
         assert_same(run(x), f(x))
     assert len(routed) == 1
+
+
+TRAIN, TEACHER = leaf(200, 200), nn.Linear(200, 200).double()
+
+
+@pytest.mark.parametrize("f", [lambda a: a @ TRAIN.T, lambda a: TRAIN @ a.T])
+def test_argument_that_was_a_global_may_be_another_tensor_later(f, routed):
+    run = fxfuse.compile(f)
+    for x in (TRAIN, TRAIN, TRAIN, leaf(200, 200)):
+        got, want = [(y := g(x), torch.autograd.grad(y.sum(), [x, TRAIN])) for g in (run, f)]
+        assert_same(got, want)
+    assert len(routed) == 1
+
+
+def test_argument_that_was_a_global_may_be_another_module_later(routed):
+    def f(x, model):
+        return model(x) - 2 * TEACHER(x)
+
+    run, x = fxfuse.compile(f), leaf(200, 200)
+    for model in (TEACHER, TEACHER, TEACHER, nn.Linear(200, 200).double()):
+        assert_same(run(x, model), f(x, model))
+    assert len(routed) == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda wrap: (lambda run: lambda d: run(**d))(wrap(lambda **d: torch.cat([*d.values()]))),
+        lambda wrap: wrap(lambda d: torch.cat([*{**d}.values()])),
+        lambda wrap: wrap(lambda d: torch.cat([*d.copy().values()])),
+    ],
+)
+def test_keys_of_a_dict_may_come_in_another_order_later(call, routed):
+    run, eager = call(fxfuse.compile), call(lambda f: f)
+    for names in ("ab", "ab", "ab", "ba"):
+        given = {name: leaf(200, 200) for name in names}
+        assert_same(observe(run, [given]), observe(eager, [given]))
+    assert len(routed) == 1
