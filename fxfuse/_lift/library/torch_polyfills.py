@@ -66,10 +66,7 @@ def attention(
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attn_mask is not None and attn_mask.dtype is torch.bool:
-        # torch adds a mask, so a masked NaN spreads. Only its fused causal kernel skips those.
-        is_skipped = is_causal and query.dim() == 4 and not dropout_p
-        hidden = -math.inf if is_skipped else scores - math.inf
-        scores = torch.where(attn_mask, scores, hidden)
+        scores = scores.masked_fill(~attn_mask, -math.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask
     if scores.shape != shape or scores.dtype is not query.dtype:

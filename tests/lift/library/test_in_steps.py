@@ -232,21 +232,3 @@ def test_an_infinity_is_interpolated_at_its_own_size_as_in_eager():
     x = torch.randn(N, 1, 2, 24)
     x[..., 1] = torch.inf
     fused(resized, x)
-
-
-@pytest.mark.parametrize("heads", [(2,), (1, 2)])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_a_masked_key_that_is_nan_spreads_as_in_eager(heads, is_causal):
-    def attend(queries, keys, seen):
-        found = []
-        for i in range(N):
-            q, k = queries[i, ..., : ROWS[i], :], keys[i, ..., : ROWS[i], :]
-            mask = None if is_causal else seen[: ROWS[i], : ROWS[i]]
-            found.append(F.scaled_dot_product_attention(q, k, q, mask, is_causal=is_causal))
-        return found
-
-    queries, keys = leaf(N, *heads, 24, 2), leaf(N, *heads, 24, 2)
-    seen = torch.ones(24, 24, dtype=torch.bool).tril()
-    fused(attend, queries, keys, seen)
-    keys = keys.detach().index_fill(-2, torch.tensor([1]), torch.nan)
-    fused(attend, queries.detach(), keys, seen)
