@@ -71,14 +71,21 @@ def _details(results: dict) -> str:
     return tabulate(rows, headers, "github", disable_numparse=True, stralign="right")
 
 
+def _step(found: dict) -> str:
+    return "timeout" if "timeout" in found else f"{found['step'] * 1e3:.2f}"
+
+
 def _summary(results: dict) -> str:
     rows = []
+    compiled = [way for way in ("expert compiled", "stock") if way in next(iter(results.values()))]
     for name, ways in results.items():
         eager, ours, expert = (ways[way]["step"] * 1e3 for way in ("eager", "fxfuse", "expert"))
-        rows.append([name, eager, ours, expert, eager / ours, ours / expert])
+        others = [_step(ways[way]) for way in compiled]
+        rows.append([name, eager, ours, expert, eager / ours, ours / expert, *others])
     means = [statistics.geometric_mean(row[k] for row in rows) for k in (4, 5)]
     headers = ["program", "eager ms", "fxfuse ms", "expert ms", "eager / fxfuse", "fxfuse / expert"]
-    rows.append(["geometric mean", None, None, None, *means])
+    headers += [f"{way} ms" for way in compiled]
+    rows.append(["geometric mean", None, None, None, *means, *[None] * len(compiled)])
     return tabulate(rows, headers, "github", floatfmt=".2f")
 
 
