@@ -141,18 +141,39 @@ def has_misread() -> bool:
         if type(x) is collections.OrderedDict and x in effects and effects.is_modified(effects[x]):
             return True
     is_cached = any(guard.name.endswith(".__wrapped__") for guard in output.guards)
-    has_set = any(map(_makes_a_set, output.tracing_context.traced_code))
-    return is_cached or has_set or bool(output.random_calls)
+    # torch's own sets, as in `Module.parameters`, only tell what has been seen.
+    own = os.path.join(os.path.dirname(torch.__file__), "")
+    traced = [x for x in output.tracing_context.traced_code if not x.co_filename.startswith(own)]
+    steps = [step for code in traced for step in dis.get_instructions(code)]
+    if is_cached or output.random_calls or any(map(_is_misread, steps)):
+        return True
+    names = {x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")}
+    # It takes a number of NumPy's for an array, which is no `float`, and an array for a tensor.
+    has_numpy = any("___from_numpy(" in guard.name for guard in output.guards)
+    if has_numpy and names & {"isinstance", "type", "is_tensor"}:
+        return True
+    picks = any(x.opname == "LOAD_GLOBAL" and x.argval in ("max", "min") for x in steps)
+    return any(_is_mistranslated(node, picks) for node in output.graph.nodes)
 
 
-def _makes_a_set(code: CodeType) -> bool:
-    """torch's own sets, as in `Module.parameters`, only tell what has been seen."""
-    if code.co_filename.startswith(os.path.join(os.path.dirname(torch.__file__), "")):
-        return False
-    return any(
-        x.opname == "BUILD_SET" or (x.opname == "LOAD_GLOBAL" and x.argval in ("set", "frozenset"))
-        for x in dis.get_instructions(code)
-    )
+def _is_misread(step: dis.Instruction) -> bool:
+    """Whether it makes a set, or reads something of a tensor's that Dynamo has no guard on."""
+    if step.opname == "LOAD_ATTR":
+        return step.argval in ("is_leaf", "grad_fn", "retains_grad")
+    is_set = step.opname == "LOAD_GLOBAL" and step.argval in ("set", "frozenset")
+    return is_set or step.opname == "BUILD_SET"
+
+
+def _is_mistranslated(node: torch.fx.Node, picks: bool) -> bool:
+    """Whether this op may stand for Python that does something else.
+
+    Python's `max` and `min`, which the code names if it `picks`, return one of their arguments.
+    Dynamo computes a tensor from both, which gives both a gradient. And its `torch.Tensor(array)`
+    keeps the array's dtype.
+    """
+    if node.target is torch.Tensor:
+        return bool(node.all_input_nodes)
+    return picks and node.target in (torch.clamp, torch.maximum, torch.minimum)
 
 
 def comes_from_numpy(placeholder: torch.fx.Node) -> bool:

@@ -263,6 +263,58 @@ def weighing():
     return lambda x: x.square().mean() * weight
 
 
+def converting():
+    weights = np.arange(200.0)
+    return lambda x: x * torch.Tensor(weights)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, a, b: x * max(a + 9, b),
+        lambda x, a, b: x * min([a * 0, b * 0]),
+        lambda x, a, b: max(0, -x.square().mean()),
+    ],
+)
+def test_pythons_max_and_min_return_one_of_their_arguments(f, routed):
+    run, args = fxfuse.compile(f), [leaf(200, 200), leaf(), leaf()]
+    for _ in range(3):
+        assert_same(observe(run, args), observe(f, args))
+    assert not routed
+
+
+@pytest.mark.parametrize(
+    ("value", "test"),
+    [
+        (np.float64(0.5), lambda x: isinstance(x, float)),
+        (np.int64(2), lambda x: isinstance(x, np.ndarray)),
+        (np.ones(3), lambda x: torch.is_tensor(x)),
+    ],
+)
+def test_numpys_values_keep_their_types(value, test, routed):
+    def f(x):
+        return x * (2 if test(value) else 3)
+
+    run, x = fxfuse.compile(f), leaf(200, 200)
+    for _ in range(3):
+        assert_same(observe(run, [x]), observe(f, [x]))
+
+
+def test_max_of_sizes_does_not_keep_code_from_dynamo(routed):
+    run, x = fxfuse.compile(lambda x: x / max(len(x), 1)), leaf(200, 200)
+    assert_same([run(x) for _ in range(3)], [x / 200] * 3)
+    assert len(routed) == 1
+
+
+@pytest.mark.parametrize(
+    "f", [lambda x: x * (2 if x.is_leaf else 3), lambda x: x * (2 if x.grad_fn is None else 3)]
+)
+def test_argument_that_was_a_leaf_may_be_computed_later(f, routed):
+    run, x = fxfuse.compile(f), leaf(200, 200)
+    for given in (x, x, x, x * 1):
+        assert_same(run(given), f(given))
+
+
 def test_numpy_number_that_decides_no_dtype_is_compiled(routed):
     scale = np.sqrt(200)
     run, x = fxfuse.compile(lambda x: x @ x / scale), torch.randn(200, 200)
@@ -272,7 +324,7 @@ def test_numpy_number_that_decides_no_dtype_is_compiled(routed):
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 @pytest.mark.parametrize(
-    "make", [asking, drawing, averaging, caching, reordering, drawing_later, weighing]
+    "make", [asking, drawing, averaging, caching, reordering, drawing_later, weighing, converting]
 )
 def test_what_dynamo_would_misread_stays_in_python(make, routed):
     run, eager = fxfuse.compile(make()), make()
