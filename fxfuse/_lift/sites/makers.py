@@ -183,6 +183,8 @@ class Results(NamedTuple):
     rows: Mapping[int, Sequence[torch.Tensor]]
     #: The lists that have been made so far, by the id of their recipe.
     lists: dict[int, Sequence[Value]]
+    #: The views of the user's tensors that have been made so far.
+    views: list[torch.Tensor]
     #: The tensors that the graph took, of which a result may be a view.
     inputs: Sequence[torch.Tensor] = ()
 
@@ -226,7 +228,7 @@ def make(maker: Maker, results: Results, objects: Sequence[Any]) -> Any:
         case Several(sources):
             return list(map(objects.__getitem__, sources))
         case ViewOf(source, access):
-            return _views(objects[source], access, ())[0]
+            return make(ViewsOf(source, access, ()), results, objects)[0]
         case TupleOf(kind, parts):
             return getattr(kind, "_make", kind)([make(part, results, objects) for part in parts])
         case Rows(number):
@@ -247,7 +249,8 @@ def make(maker: Maker, results: Results, objects: Sequence[Any]) -> Any:
             pairs = zip(make(padded, results, objects), shapes, strict=True)
             return [row[tuple(map(slice, shape))].clone() for row, shape in pairs]
         case ViewsOf(source, access, axes):
-            return _views(objects[source], access, axes)
+            results.views.extend(views := _views(objects[source], access, axes))
+            return views
         case Only(items):
             return make(items, results, objects)[0]
 

@@ -113,7 +113,7 @@ class Program(NamedTuple):
         self.check_targets(objects)
         for derived in filter(None, self.split.values()):
             rows.check(derived, objects)
-        results, write = makers.Results((), {}, {}), None
+        results, write = makers.Results((), {}, {}, []), None
         if self.plan is not None:
             self._check_size(self.plan, options)
             given = list(objects)
@@ -139,7 +139,7 @@ class Program(NamedTuple):
                 raise RetryExactly(Reason.RAISES, "a check fails")
             split = self._rows(tensors, given, copied, listener)
             taken = [x for x in inputs if isinstance(x, torch.Tensor)]
-            results = makers.Results(tensors, split, {}, taken)
+            results = makers.Results(tensors, split, {}, [], taken)
         made = [makers.make(export.maker, results, objects) for export in self.exports]
         for last in self.last_items:
             last.link(made)
@@ -151,6 +151,9 @@ class Program(NamedTuple):
         def apply() -> None:
             if write is not None:
                 write()
+                for view in results.views:
+                    # If its base has just come to need a gradient, it is a leaf until this is read.
+                    _ = view.grad_fn
             if self.bypasses_rows and listener is not None:
                 self._listen(results, objects, listener)
             for export, value in zip(self.exports, made, strict=True):

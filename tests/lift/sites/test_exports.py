@@ -394,3 +394,24 @@ def test_an_else_clause_runs_before_the_items_are_stacked():
 
     fused(changes_the_source, leaf(N, 2))
     fused(changes_an_item, leaf(N, 2))
+
+
+def test_views_that_outlive_the_loop_that_gave_their_base_a_gradient_can_be_changed():
+    def last_row(x):
+        y = torch.ones(4, 3, dtype=x.dtype)
+        for i in range(4):
+            row = y[i]
+            y[i] += x[i]
+        row *= 2
+        return y
+
+    def kept_rows(x):
+        y, rows = torch.ones(4, 3, dtype=x.dtype), []
+        for i in range(4):
+            y[i] += x[i]
+            rows.append(y[i])
+        rows[1] *= 2
+        return y
+
+    fused(last_row, leaf(4, 3))
+    fused(kept_rows, leaf(4, 3))
