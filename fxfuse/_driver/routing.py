@@ -15,12 +15,13 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_flatten
 
-from fxfuse._base import compilers, faults, internals, reports, sessions
+from fxfuse._base import compilers, faults, internals, misreadings, reports, sessions
 from fxfuse._base.options import Options
 from fxfuse._base.sessions import Session
 from fxfuse._driver import graph_backend, watching
-from fxfuse._lower import inductor
+from fxfuse._lower import autograd, inductor
 from fxfuse._lower.autograd import Argument, GraphFunction
 
 P = ParamSpec("P")
@@ -68,12 +69,19 @@ def _call(target: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     return target(*args, **kwargs)
 
 
-def _compile(options: Options, graph: GraphModule, inputs: Sequence[Argument]) -> GraphFunction:
-    # The call that was watched may have taken another path.
-    if compilers.has_misread():
-        raise RuntimeError("Dynamo would change what this code does")
-    compilers.guard_dicts()
-    return graph_backend.compile_graph(options, graph, is_optional=True)
+def _are_alike(got: object, want: object) -> bool:
+    """Whether two results agree up to rounding. Of an unknown object only the type counts."""
+    (ours, shape), (theirs, wanted) = tree_flatten(got), tree_flatten(want)
+    return shape == wanted and all(map(_is_alike, ours, theirs))
+
+
+def _is_alike(got: Any, want: Any) -> bool:
+    if type(got) is not type(want):
+        return False
+    if isinstance(want, torch.Tensor):
+        is_close = autograd.is_close(got.detach(), want.detach())
+        return is_close and got.requires_grad == want.requires_grad
+    return type(want) not in (bool, int, float, str) or repr(got) == repr(want)
 
 
 def _modules(target: Callable[..., T], arguments: Arguments) -> list[torch.nn.Module]:
@@ -125,6 +133,8 @@ class Route(Generic[T]):
         self._iterations: int | None = None
         self._compiled: Callable[..., T] | None = None
         self._compiles = self._watches = 0
+        #: Whether the code that has just been traced may run once more, since it changes nothing.
+        self._can_repeat = False
 
     def call(
         self,
@@ -176,22 +186,35 @@ class Route(Generic[T]):
         if self._compiled is None:
             # Dynamo keeps its cache on the code object.
             own = FunctionType(_call.__code__.replace(), globals())
-            backend = functools.partial(_compile, options)
+            backend = functools.partial(self._compile, options)
             with compilers.keeping_validation():
                 self._compiled = torch.compile(
                     own, backend=backend, fullgraph=True, dynamic=options.dynamic
                 )
         if may_compile:
-            self._watched, self._compiles = None, self._compiles + 1
+            self._watched, self._compiles, self._can_repeat = None, self._compiles + 1, False
             with (
                 reports.compiling(),
-                compilers.guarding_hooks(),
-                compilers.guarding_aliases(),
+                misreadings.guarding_hooks(),
+                misreadings.guarding_aliases(),
                 compilers.keeping_validation(),
             ):
-                return self._compiled(target, *arguments.args, **arguments.kwargs)
+                result = self._compiled(target, *arguments.args, **arguments.kwargs)
+            if self._can_repeat and not _are_alike(result, arguments.pass_to(target)):
+                raise RuntimeError("Dynamo has changed what this code does")
+            return result
         with compilers.without_recompiling():
             return self._compiled(target, *arguments.args, **arguments.kwargs)
+
+    def _compile(
+        self, options: Options, graph: GraphModule, inputs: Sequence[Argument]
+    ) -> GraphFunction:
+        # The call that was watched may have taken another path.
+        if misreadings.has_misread():
+            raise RuntimeError("Dynamo would change what this code does")
+        misreadings.guard_dicts()
+        self._can_repeat = not misreadings.changes_objects()
+        return graph_backend.compile_graph(options, graph, is_optional=True)
 
     def _count(self, session: Session, rewritten: Callable[..., T], arguments: Arguments) -> T:
         """Runs a call in Python, and closes the route if it is long."""

@@ -148,13 +148,13 @@ def are_finite(values: Iterable[Tensor | None]) -> bool:
 def agree(compiled: GraphFunction, plain: GraphFunction, arguments: Sequence[Argument]) -> bool:
     """Whether two functions give the same outputs and gradients, up to rounding."""
     want, got = _observed(plain, arguments), _observed(compiled, arguments)
-    if all(map(_is_close, got, want)):
+    if all(map(is_close, got, want)):
         return True
     # A result that is what is left after a cancellation, or that lies on the edge of a `relu`, can
     # differ much by rounding alone. Then it does so too if the arguments move by a rounding error.
     generator = torch.Generator().manual_seed(0)
     nearby = _observed(plain, [_nudged(x, generator) for x in arguments])
-    return all(map(_is_close, got, want, nearby))
+    return all(map(is_close, got, want, nearby))
 
 
 def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -182,7 +182,8 @@ def _observed(function: GraphFunction, arguments: Sequence[Argument]) -> list[Te
         return [*(x.detach() for x in outputs), *gradients(inputs, outputs, tangents)]
 
 
-def _is_close(got: Tensor | None, want: Tensor | None, nearby: Tensor | None = None) -> bool:
+def is_close(got: Tensor | None, want: Tensor | None, nearby: Tensor | None = None) -> bool:
+    """Whether two tensors differ only by rounding, or by as much as `nearby` does from `want`."""
     if got is None or want is None:
         return got is want
     if (got.shape, got.dtype, got.layout) != (want.shape, want.dtype, want.layout):

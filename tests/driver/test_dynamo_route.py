@@ -443,3 +443,40 @@ def test_keys_of_a_dict_may_come_in_another_order_later(call, routed):
         given = {name: leaf(200, 200) for name in names}
         assert_same(observe(run, [given]), observe(eager, [given]))
     assert len(routed) == 1
+
+
+def test_code_stays_in_python_if_dynamo_gives_another_result(routed):
+    first, second = dict.fromkeys([17, 2, 8]), dict.fromkeys([2, 8, 17])
+
+    def f(x):
+        return torch.stack([x[k].tanh() for k in first.keys() & second.keys()])
+
+    run, x = fxfuse.compile(f), leaf(200, 200)
+    for _ in range(4):
+        assert_same(observe(run, [x]), observe(f, [x]))
+    assert len(routed) == 1
+
+
+CALLS = 0
+
+
+def test_code_that_changes_an_object_runs_once_in_each_call(routed):
+    def in_a_global(x):
+        global CALLS
+        CALLS += 1
+        return x.tanh()
+
+    def in_a_closure(x):
+        nonlocal calls
+        calls += 1
+        return x.tanh()
+
+    def in_a_list(x):
+        seen.append(0)
+        return x.tanh()
+
+    calls, seen, before = 0, [], CALLS
+    for run in map(fxfuse.compile, (in_a_global, in_a_closure, in_a_list)):
+        for _ in range(2):
+            run(leaf(200, 200))
+    assert (CALLS - before, calls, len(seen), len(routed)) == (2, 2, 2, 3)
