@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dis
 import functools
+import itertools
 import os
 import random
 from collections.abc import Iterator
@@ -24,8 +25,13 @@ def _traced() -> Any:
 
 
 def changes_objects() -> bool:
-    """Whether the code that Dynamo has just traced changes an object that it has not made."""
+    """Whether the code that Dynamo has just traced changes an object that it has not made.
+
+    A hook that it registers on a tensor is such a change, of which Dynamo keeps a separate record.
+    """
     effects = _traced().side_effects
+    if effects.tensor_hooks:
+        return True
     return any(x.source and effects.is_modified(x) for x in effects.id_to_variable.values())
 
 
@@ -50,6 +56,8 @@ def has_misread() -> bool:
     steps = [step for code in traced for step in dis.get_instructions(code)]
     if is_cached or output.random_calls or any(map(_is_misread, steps)):
         return True
+    if any(itertools.starmap(_hides_missing_name, itertools.pairwise(steps))):
+        return True
     names = {x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")}
     # It takes a number of NumPy's for an array, which is no `float`, and an array for a tensor.
     has_numpy = any("___from_numpy(" in guard.name for guard in output.guards)
@@ -65,6 +73,18 @@ def _is_misread(step: dis.Instruction) -> bool:
         return step.argval in ("is_leaf", "grad_fn", "retains_grad")
     is_set = step.opname == "LOAD_GLOBAL" and step.argval in ("set", "frozenset")
     return is_set or step.opname == "BUILD_SET"
+
+
+def _hides_missing_name(step: dis.Instruction, following: dis.Instruction) -> bool:
+    """Whether it may go on without an attribute or a global. Dynamo misses one that is set later.
+
+    That takes a handler such as `except AttributeError`, or a look into `__dict__`.
+    """
+    if step.opname == "PUSH_EXC_INFO":
+        return following.opname == "POP_TOP" or following.argval in ("Exception", "BaseException")
+    if step.opname == "LOAD_GLOBAL":
+        return step.argval in ("AttributeError", "NameError", "vars")
+    return step.opname == "LOAD_ATTR" and step.argval == "__dict__"
 
 
 def _is_mistranslated(node: torch.fx.Node, picks: bool) -> bool:
@@ -112,11 +132,12 @@ def guarding_aliases() -> Iterator[None]:
 def guard_dicts() -> None:
     """Has Dynamo guard on the keys of each dict that it has just traced, and on their order.
 
-    By itself it misses the order in `**kwargs`, `{**d}` and `d.copy()`, among others.
+    By itself it misses the order in `**kwargs`, `{**d}` and `d.copy()`, among others. It also
+    misses that an empty `defaultdict`, which the code has tested, is filled later.
     """
     output = _traced()
     effects, guards = output.side_effects, dynamo.guards
     for x in effects.keepalive:
-        if type(x) in _DICTS and x and x in effects and (source := effects[x].source):
+        if type(x) in _DICTS and x in effects and (source := effects[x].source):
             guards.install_guard(source.make_guard(guards.GuardBuilder.DICT_KEYS_MATCH))
             output.guard_on_key_order.add(source)

@@ -480,3 +480,58 @@ def test_code_that_changes_an_object_runs_once_in_each_call(routed):
         for _ in range(2):
             run(leaf(200, 200))
     assert (CALLS - before, calls, len(seen), len(routed)) == (2, 2, 2, 3)
+
+
+def test_hook_on_an_argument_is_registered_once_in_each_call(routed):
+    def reversing(x):
+        x.register_hook(lambda grad: -grad)
+        return x.tanh()
+
+    run, x = fxfuse.compile(reversing), leaf(200, 200)
+    for _ in range(3):
+        assert_same(observe(run, [x]), observe(reversing, [x]))
+    assert len(routed) == 1
+
+
+def handling_its_absence(model, x):
+    try:
+        return x * model.mask
+    except AttributeError:
+        return x * 1
+
+
+def handling_anything(model, x):
+    try:
+        return x * model.mask
+    except:  # noqa: E722 - what is tested
+        return x * 1
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        handling_its_absence,
+        handling_anything,
+        lambda model, x: x * (2 if "mask" in model.__dict__ else 1),
+        lambda model, x: x * (2 if "mask" in vars(model) else 1),
+    ],
+)
+def test_attribute_that_was_missing_may_be_set_later(f, routed):
+    run, model, x = fxfuse.compile(f), Backbone(), leaf(200, 200)
+    for _ in range(3):
+        run(model, x)
+    model.mask = torch.rand(200)
+    assert_same(observe(run, [model, x]), observe(f, [model, x]))
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.defaultdict])
+def test_dict_that_was_empty_may_be_filled_later(kind, routed):
+    def f(x):
+        return x * (2 if scales else 1)
+
+    run, scales, x = fxfuse.compile(f), kind(), leaf(200, 200)
+    for _ in range(3):
+        run(x)
+    assert len(routed) == 1
+    scales["a"] = 2
+    assert_same(observe(run, [x]), observe(f, [x]))
