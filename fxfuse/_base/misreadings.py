@@ -9,8 +9,10 @@ import functools
 import itertools
 import os
 import random
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -104,8 +106,7 @@ def guarding_hooks() -> Any:
     return dynamo.config.patch(skip_nnmodule_hook_guards=False)
 
 
-@contextlib.contextmanager
-def guarding_aliases() -> Iterator[None]:
+def guarding_aliases() -> Any:
     """A block in which Dynamo guards on an argument that is also a global.
 
     It takes the two for one input, and by itself never checks that they still are. For
@@ -122,11 +123,43 @@ def guarding_aliases() -> Iterator[None]:
                 return functools.partial(check, source_b=earlier)
         return usual(found, earlier)
 
-    builder.make_dupe_guard = guard
-    try:
+    return mock.patch.object(builder, "make_dupe_guard", guard)
+
+
+def _wrapping(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
+    """A block in which `wrapper` stands for a method, and gets that after `self`."""
+    return mock.patch.object(owner, name, functools.partialmethod(wrapper, vars(owner)[name]))
+
+
+@contextlib.contextmanager
+def guarding_lookups() -> Iterator[None]:
+    """A block in which Dynamo guards on two lookups that it takes to be constant.
+
+    One is whether a Python module or a function has an attribute, as in `getattr(config, "scale",
+    1)`. The other is which method of a builtin class a variable holds, as in `pool = Tensor.sum`.
+    """
+    variables, guards = dynamo.variables, dynamo.guards
+
+    def has_attribute(owner: Any, usual: Callable[..., Any], tx: Any, name: str) -> Any:
+        if owner.source:
+            check = functools.partial(guards.GuardBuilder.HASATTR, attr=name)
+            guards.install_guard(owner.source.make_guard(check))
+        return usual(owner, tx, name)
+
+    def wrap(builder: Any, usual: Callable[..., Any], value: Any) -> Any:
+        if type(value) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+            builder.install_guards(guards.GuardBuilder.ID_MATCH)
+        return usual(builder, value)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_wrapping(variables.builder.VariableBuilder, "_wrap", wrap))
+        for kind in (
+            variables.PythonModuleVariable,
+            variables.UserFunctionVariable,
+            variables.FunctoolsPartialVariable,
+        ):
+            stack.enter_context(_wrapping(kind, "call_obj_hasattr", has_attribute))
         yield
-    finally:
-        builder.make_dupe_guard = usual
 
 
 def guard_dicts() -> None:

@@ -197,6 +197,7 @@ class Route(Generic[T]):
                 reports.compiling(),
                 misreadings.guarding_hooks(),
                 misreadings.guarding_aliases(),
+                misreadings.guarding_lookups(),
                 compilers.keeping_validation(),
             ):
                 result = self._compiled(target, *arguments.args, **arguments.kwargs)

@@ -4,6 +4,7 @@ import collections
 import functools
 import random
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -535,3 +536,29 @@ def test_dict_that_was_empty_may_be_filled_later(kind, routed):
     assert len(routed) == 1
     scales["a"] = 2
     assert_same(observe(run, [x]), observe(f, [x]))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: types.ModuleType("config"), lambda: lambda: 0, lambda: functools.partial(abs)]
+)
+def test_python_module_or_function_may_get_an_attribute_later(make, routed):
+    def f(x):
+        return x * getattr(config, "scale", 1)
+
+    run, config, x = fxfuse.compile(f), make(), leaf(200, 200)
+    for _ in range(3):
+        run(x)
+    assert len(routed) == 1
+    config.scale = 2
+    for _ in range(3):
+        assert_same(observe(run, [x]), observe(f, [x]))
+
+
+def test_argument_may_be_another_method_of_tensor_later(routed):
+    def f(x, pool):
+        return pool(x, 0)
+
+    run, x = fxfuse.compile(f), leaf(200, 200)
+    for pool in [torch.Tensor.sum] * 3 + [torch.Tensor.mean] * 3:
+        assert_same(observe(run, [x, pool]), observe(f, [x, pool]))
+    assert len(routed) == 2
