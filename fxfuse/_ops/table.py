@@ -438,7 +438,7 @@ SCANNABLE = frozenset({ADD, SUB, MUL, DIV, *where(Family.MATMUL), *RUNNING})
 PICK = row("kernels.pick", dim_at=1)
 rows("kernels.pick_many kernels.best_element", traits=Trait.FUSIBLE)
 SHIFT = row("kernels.shift")
-SCAN = row("kernels.scan", effect=Effect.READS_DATA)
+row("kernels.scan", effect=Effect.READS_DATA)
 SAFEGUARDS = rows(
     "kernels.require_any kernels.require_foreseen kernels.unless_zero", effect=Effect.READS_DATA
 )
