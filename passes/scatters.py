@@ -78,6 +78,16 @@ def _is_made_of_blocks(entry: IndexExpr, size: Size) -> bool:
     return True
 
 
+def _feeds(source: Node, node: Node) -> bool:
+    """Whether a gradient can pass from the node to the source."""
+    pending, seen = {node}, set[Node]()
+    while pending and source not in pending:
+        seen |= pending
+        inputs = {x for each in pending for x in each.all_input_nodes} - seen
+        pending = {x for x in inputs if ir.type_of(x).needs_grad}
+    return bool(pending)
+
+
 def covering_assign_to_reshape(node: Node) -> Node | None:
     # out[n*i + j] = v[i, j] for all of out -> out = reshape(v), with no read of the old values.
     if not ir.is_op(node, LaneOp.ASSIGN):
@@ -93,7 +103,7 @@ def covering_assign_to_reshape(node: Node) -> Node | None:
     if in_place and tuple(order) == access.labels and all(len(run or ()) == 1 for run in runs):
         return None
     # Old values that need a gradient get one of zeros, which a reshape would turn into None.
-    if not in_place and ir.type_of(store.base).needs_grad:
+    if not in_place and ir.type_of(store.base).needs_grad and not _feeds(store.base, value):
         return None
     filled = ir.reshape(ir.arrange(value, access.labels, ir.type_of(value).over(order)), result)
     if not in_place:

@@ -128,7 +128,7 @@ def guarding_aliases() -> Any:
 
 def _wrapping(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
     """A block in which `wrapper` stands for a method, and gets that after `self`."""
-    return mock.patch.object(owner, name, functools.partialmethod(wrapper, vars(owner)[name]))
+    return mock.patch.object(owner, name, functools.partialmethod(wrapper, getattr(owner, name)))
 
 
 @contextlib.contextmanager
