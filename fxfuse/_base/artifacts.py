@@ -198,7 +198,8 @@ class Tracer:
         )
 
 
-def _with_sound_row_buffers() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _with_sound_row_buffers() -> Iterator[None]:
     """A block in which a CPU kernel keeps a row in a buffer only if it takes one row at a time.
 
     Before torch 2.14, all the rows of a tile overwrite each other there.
@@ -214,7 +215,13 @@ def _with_sound_row_buffers() -> contextlib.AbstractContextManager[object]:
         has_buffers = bool(V.local_buffer_context.local_buffers)
         return not (is_tiled and has_buffers) and bool(can_fuse(node, kernels, depth))
 
-    return mock.patch.object(OuterLoopFusedSchedulerNode, name, can_fuse_soundly)
+    # The disk cache must not serve a kernel that was made without this check.
+    config: Any = torch.compiler.config
+    with (
+        mock.patch.object(OuterLoopFusedSchedulerNode, name, can_fuse_soundly),
+        config.patch(cache_key_tag=f"{config.cache_key_tag} sound row buffers"),
+    ):
+        yield
 
 
 def _with_all_symbols(module: GraphModule) -> list[tuple[int, int]]:
