@@ -17,6 +17,8 @@ from benchmarks.programs import BATCHES, GROUPS
 
 _SETS = GROUPS | BATCHES
 _PROGRAMS = {program.__name__: program for members in _SETS.values() for program in members}
+#: The ways that go through stock torch.compile.
+_STOCK = ("expert compiled", "stock")
 _COLUMNS = {
     "step": ("step ms", 1e3),
     "forward": ("forward ms", 1e3),
@@ -41,7 +43,7 @@ def _measure(name: str, ways: list[str], size: str, device: str) -> dict:
 
 
 def _in_new_process(name: str, ways: list[str], options, limit: float | None = None) -> dict:
-    """Measures from a cold compile cache."""
+    """Measures from a cold compile cache. Only a run with a `limit` may hang or fail."""
     job = json.dumps([name, ways, options.size, options.device])
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         try:
@@ -54,16 +56,24 @@ def _in_new_process(name: str, ways: list[str], options, limit: float | None = N
             )
         except subprocess.TimeoutExpired:
             return {way: {"timeout": limit} for way in ways}
+    if child.returncode and limit is not None:
+        return {way: {"error": child.stderr} for way in ways}
     if child.returncode:
         sys.exit(child.stderr)
     return json.loads(child.stdout.splitlines()[-1])
+
+
+def _step(found: dict) -> str:
+    if "timeout" in found:
+        return f"timeout ({found['timeout']:g} s)"
+    return "fails" if "error" in found else f"{found['step'] * 1e3:.2f}"
 
 
 def _details(results: dict) -> str:
     rows = []
     for name, ways in results.items():
         for way, found in ways.items():
-            cells = [f"timeout ({found['timeout']:g} s)"] if "timeout" in found else []
+            cells = [] if "step" in found else [_step(found)]
             for field, (_, scale) in () if cells else _COLUMNS.items():
                 cells.append("" if found[field] is None else f"{found[field] * scale:.2f}")
             rows.append([name, way, *cells])
@@ -71,13 +81,9 @@ def _details(results: dict) -> str:
     return tabulate(rows, headers, "github", disable_numparse=True, stralign="right")
 
 
-def _step(found: dict) -> str:
-    return "timeout" if "timeout" in found else f"{found['step'] * 1e3:.2f}"
-
-
 def _summary(results: dict) -> str:
     rows = []
-    compiled = [way for way in ("expert compiled", "stock") if way in next(iter(results.values()))]
+    compiled = [way for way in _STOCK if way in next(iter(results.values()))]
     for name, ways in results.items():
         eager, ours, expert = (ways[way]["step"] * 1e3 for way in ("eager", "fxfuse", "expert"))
         others = [_step(ways[way]) for way in compiled]
@@ -118,10 +124,9 @@ def main() -> None:
     results = {}
     for k, name in enumerate(names, 1):
         print(f"[{k}/{len(names)}] {name}", file=sys.stderr, flush=True)
-        ways = ["eager", "fxfuse", "expert"] + ["expert compiled"] * (not options.quick)
-        results[name] = _in_new_process(name, ways, options)
-        if not options.quick:
-            results[name] |= _in_new_process(name, ["stock"], options, options.limit)
+        results[name] = _in_new_process(name, ["eager", "fxfuse", "expert"], options)
+        for way in () if options.quick else _STOCK:
+            results[name] |= _in_new_process(name, [way], options, options.limit)
     print(_summary(results) if options.quick else f"{_details(results)}\n\n{_summary(results)}")
     if options.json:
         setting = {"torch": torch.__version__, "device": options.device, "size": options.size}
