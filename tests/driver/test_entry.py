@@ -202,6 +202,18 @@ def test_strict_raises_only_for_a_long_loop_that_is_left():
         fxfuse.compile(noisy, options=strict)(leaf(40, 3))
 
 
+def test_while_loop_that_is_left_is_counted_and_never_strict():
+    def drains(x):
+        waiting, out = list(range(len(x))), []
+        while waiting:
+            out.append(torch.rrelu(x[waiting.pop()], training=True))
+        return torch.stack(out)
+
+    run = fxfuse.compile(drains, options={"strict": True, **NEVER})
+    (row,) = fxfuse.explain(run, leaf(100, 3)).rows
+    assert row.reason is not None and row.iterations == 100
+
+
 def accumulates(x, log):
     y, total = x * 2, 0
     for i in range(len(y)):

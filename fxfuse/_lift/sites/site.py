@@ -52,13 +52,16 @@ def _left(
     session: Session,
     refusal: Refusal,
     items: Iterable[Value],
+    is_while: bool = False,
 ) -> Iterable[Value]:
-    """The items of a loop that runs as written."""
-    is_strict = session.options.strict and refusal.reason not in (Reason.SMALL, Reason.LARGE)
+    """The items of a loop that runs as written. A `while` takes one for each of its tests."""
+    is_chosen = refusal.reason in (Reason.SMALL, Reason.LARGE)
+    is_strict = session.options.strict and not is_chosen and not is_while
     if not is_strict and reports.current.get() is None:
         return items
     expected = 0 if visit.count == sessions.UNKNOWN_COUNT else visit.count or 0
-    return _watched(place, expected, session, refusal, iter(items), is_strict)
+    counted = enumerate(items, 0 if is_while else 1)
+    return _watched(place, expected, session, refusal, counted, is_strict)
 
 
 def _watched(
@@ -66,12 +69,12 @@ def _watched(
     expected: int,
     session: Session,
     refusal: Refusal,
-    items: Iterator[Value],
+    counted: Iterator[tuple[int, Value]],
     is_strict: bool,
 ) -> Iterator[Value]:
     count, serial = 0, session.serial
     try:
-        for count, item in enumerate(items, 1):
+        for count, item in counted:
             if is_strict and max(count, expected) > LONG:
                 file, line = refusal.place or place
                 raise RuntimeError(
@@ -156,7 +159,7 @@ class LoopSite:
         if outcome is None:
             return () if visit.stop is None else rest()
         if isinstance(outcome, Refusal):
-            return _left(self.place, visit, session, outcome, rest())
+            return _left(self.place, visit, session, outcome, rest(), isinstance(self, WhileSite))
         session.trials[self] = outcome
         return self._verified(visit, outcome, iter(rest()))
 
