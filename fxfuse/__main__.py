@@ -13,6 +13,7 @@ from types import CodeType, ModuleType, TracebackType
 from typing import NoReturn
 
 from fxfuse._base import reports
+from fxfuse._base.options import is_switched_off
 from fxfuse._driver import scripts
 
 _USAGE = "python -m fxfuse [--fuse] [-o NAME=VALUE] (script.py | -m module) [args ...]"
@@ -79,7 +80,10 @@ def _report(report: reports.Report, fuses: bool, process: int) -> None:
     if os.getpid() == process:
         if not sys.stdout.closed:
             sys.stdout.flush()
-        print(f"\n{report}" if fuses or report.calls else _UNUSED, file=sys.stderr)
+        if is_switched_off():
+            print("fxfuse: FXFUSE_DISABLE is set, so no loop was fused.", file=sys.stderr)
+        else:
+            print(f"\n{report}" if fuses or report.calls else _UNUSED, file=sys.stderr)
 
 
 def _main() -> None:

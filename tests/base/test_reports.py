@@ -128,10 +128,15 @@ def test_code_runs_and_matches_the_loop(loop):
 
 
 @pytest.mark.parametrize(
-    ("line", "expected"),
-    [("f = torch.compile(f, backend='fxfuse')", "train.py:3"), ("", "Add this line")],
+    ("line", "switch", "expected"),
+    [
+        ("f = torch.compile(f, backend='fxfuse')", "", "train.py:3"),
+        ("f = torch.compile(f, backend='fxfuse')", "1", "FXFUSE_DISABLE is set"),
+        ("", "", "Add this line"),
+    ],
 )
-def test_command_line_reports_at_exit(line, expected, tmp_path):
+def test_command_line_reports_at_exit(line, switch, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("FXFUSE_DISABLE", switch)
     (tmp_path / "train.py").write_text(
         "import sys, torch\n"
         "def f(x):\n"
