@@ -82,7 +82,7 @@ def _may_loop(function: Function) -> bool:
         return False
     if wrapped := vars(function).get("__wrapped__"):
         return _may_loop(wrapped)
-    named = map(function.__globals__.get, function.__code__.co_names)
+    named = map(function.__globals__.get, source.names(function.__code__))
     return not packages.is_library(packages.of(function)) and (
         source.has_loop(function.__code__)
         or function.__closure__ is not None

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -75,6 +76,48 @@ def test_explain_undoes_a_step_of_a_trainer_and_its_optimizer():
         twin.step(x)
         assert_same(trainer.model.weight, twin.model.weight)
         assert_same(*(list(t.optimizer.state.values()) for t in (trainer, twin)))
+
+
+NORM = nn.BatchNorm1d(3)
+
+
+def normalised(x):
+    return torch.stack([NORM(rows) for rows in x])
+
+
+class Indirect(nn.Module):
+    def forward(self, x):
+        return self.features(x)
+
+    def features(self, x):
+        return sum(NORM(rows).sum() for rows in x).backward()
+
+
+@pytest.mark.parametrize("model", [normalised, Indirect()])
+def test_explain_restores_a_global_that_only_nested_code_or_another_method_names(model):
+    assert fxfuse.explain(model, torch.randn(40, 8, 3)).rows
+    assert NORM.num_batches_tracked == 0 and NORM.weight.grad is None
+
+
+def test_explain_restores_a_schedule_and_the_user_s_own_generators():
+    def trainer():
+        optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        ours, python = torch.Generator().manual_seed(0), random.Random(0)
+        new, old = np.random.default_rng(0), np.random.RandomState(0)
+
+        def step():
+            optimizer.step()
+            schedule.step()
+            drawn = torch.rand((), generator=ours).item(), python.random(), new.random(), old.rand()
+            return optimizer.param_groups[0]["lr"], drawn
+
+        return step
+
+    step, twin = trainer(), trainer()
+    for _ in range(4):
+        fxfuse.explain(step)
+        assert step() == twin()
 
 
 def test_docs_explain_every_reason():
