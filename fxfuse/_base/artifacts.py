@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Container, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 from unittest import mock
@@ -253,14 +252,20 @@ def _first_that_applies(
     return second(*args, **kwargs) if found is NotImplemented and second else found
 
 
+def target_for(mode: str | None) -> Hashable:
+    """What code with the `settings_for` a mode is made for, apart from its arguments."""
+    return mode, torch.get_num_threads()
+
+
 def settings_for(mode: str | None, has_half_precision: bool) -> dict[str, object]:
     """Inductor's options for a mode, changed so that it rounds to half precision as eager does."""
     from torch._inductor import list_mode_options
 
     # In torch 2.11 a pattern removes a cast to half precision and back.
     exact = {"emulate_precision_casts": True, "pattern_matcher": False}
-    # With a thread for each core, kernels take any number of threads but have room for only those.
-    threads = {"cpp.dynamic_threads": torch.get_num_threads() == os.cpu_count()}
+    # By default a kernel may take more threads than it has room for. `cpp.dynamic_threads` would
+    # make room, but it starts threads even for the smallest loop.
+    threads = {"cpp.threads": torch.get_num_threads()}
     return list_mode_options(mode or "default") | threads | (exact if has_half_precision else {})
 
 

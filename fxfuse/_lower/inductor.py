@@ -77,7 +77,11 @@ class Compiler(Timing):
         self, arguments: Sequence[Argument], options: Options, compares: bool = True
     ) -> Sequence[Tensor] | None:
         """Like `run`, but None where that would run the plain graph."""
-        key = (options.mode, torch.is_grad_enabled(), *map(signature, arguments))
+        key = (
+            artifacts.target_for(options.mode),
+            torch.is_grad_enabled(),
+            *map(signature, arguments),
+        )
         if (compiled := self._by_signature.get(key)) is None:
             self._note_sizes(arguments)
         if not self.is_due(options) or (compiled is None and not can_compile(arguments)):
@@ -115,7 +119,8 @@ class Compiler(Timing):
     def _variant_for(
         self, arguments: Sequence[Argument], options: Options, compares: bool
     ) -> Compiled | None:
-        kinds, numbers = (options.mode, *map(_kind, arguments)), artifacts.numbers_of(arguments)
+        kinds = (artifacts.target_for(options.mode), *map(_kind, arguments))
+        numbers = artifacts.numbers_of(arguments)
         for variant in self._variants:
             if variant.kinds == kinds and variant.fits(numbers):
                 return variant.compiled

@@ -332,7 +332,7 @@ class NativeLoop:
         constants = [inductor.signature(arguments[k]) for x in loop.stages for k in x.constants]
         ports = [port for stage in loop.stages for port in (*stage.reads, *stage.writes)]
         shapes = [(port.rows.shape[1:], tables[port.table].shape[1:]) for port in ports]
-        key = options.mode, *starts, *trained, *constants, *shapes
+        key = artifacts.target_for(options.mode), *starts, *trained, *constants, *shapes
         if key in self._variants:
             return self._variants[key]
         if len(self._variants) >= inductor.MAX_COMPILES or not inductor.can_compile(arguments):

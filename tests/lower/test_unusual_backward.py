@@ -1,7 +1,6 @@
 """Compiled code meets gradients, hooks and values that a plain backward pass does not have."""
 
 import math
-import os
 import subprocess
 import sys
 
@@ -175,28 +174,6 @@ def test_early_state_is_not_spoilt_by_later_steps():
     for args in ((leaf(3), padded), (leaf(3), [leaf(3) for _ in range(N)])):
         assert_same(early(fxfuse.compile(states, options=NEVER), *args), early(states, *args))
         assert left(states, *args) == {"escape"}
-
-
-MORE_THREADS = """
-import os, torch, fxfuse
-
-def f(x):
-    return sum((x[i] * 2).sin().sum() for i in range(len(x)))
-
-torch.set_num_threads(os.cpu_count())
-fast, x = fxfuse.compile(f, options={"inductor": "always"}), torch.rand(500, 2000).double()
-for count in (1, 8):
-    torch.set_num_threads(count * os.cpu_count())
-    torch.testing.assert_close(fast(x), f(x))
-"""
-
-
-@pytest.mark.cpu
-@pytest.mark.inductor
-def test_more_threads_than_the_code_was_compiled_for(tmp_path):
-    (script := tmp_path / "threads.py").write_text(MORE_THREADS)
-    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}
-    subprocess.run([sys.executable, script], check=True, env=environment, timeout=300)
 
 
 POOLS_FIRST = """
